@@ -98,6 +98,9 @@ class WidthSearch:
             raise ValueError(f"{broken} {setting}")
         if limits.loss == math.inf or not (first := limits.excess_in(self._loss(trial))):
             return trial, None
+        if self._thrift.rounds_convolutions:  # Keeping their sums whole costs only time.
+            self._thrift = self._thrift._replace(rounds_convolutions=False)
+            return self._search(widths, setting)
         excess = first
         for bits in _WIDER:
             order, widest = self._that_fit(trial, self._worst_first(trial, bits), bits)

@@ -115,6 +115,11 @@ class Ranges:
         key = what.buffer if isinstance(what, ArrayLoad) and what not in self._ranges else what
         return self._ranges.get(key.head if isinstance(key, FlatArray) else key, (0.0, 0.0))
 
+    def of_pixels(self, what: ScalarExpr) -> tuple[float, float]:
+        """Returns an image's range, with no margin: each row has shown many of its values."""
+        seen = self._seen.get(what)
+        return (seen.low, seen.high) if seen and seen.rows and not self.outliers else self.of(what)
+
     def peak(self, what: ScalarExpr | FlatArray) -> float:
         """Returns the greatest magnitude in a range, or zero if nothing is known."""
         return max(map(abs, self.of(what)))

@@ -35,10 +35,11 @@ _FOR_LABELS = Tolerances(as_asked=0.002, weights=0.002, values=0.002)
 
 
 class Thrift(NamedTuple):
-    """What a build gives up so as to stay small."""
+    """What a build gives up so as to be small or fast."""
 
     leeway: float = 1.0  # It multiplies the tolerances, but not an anomaly detector's.
     stays_fused: bool = False  # If so, no kernel is called, since each needs its result in RAM.
+    rounds_convolutions: bool = True  # If so, kernels can also run those inside larger steps.
     room: float = 0.0  # For outliers, an 8-bit range may grow by this share of its peak.
 
 
@@ -46,7 +47,7 @@ class PrecisionNeeds:
     """What the values of a model need, if it is to be about as good as its width suggests."""
 
     def __init__(self, ranges: Ranges, bits: int, is_label: bool, thrift: Thrift) -> None:
-        leeway = thrift.leeway
+        leeway, self.rounds_convolutions = thrift.leeway, thrift.rounds_convolutions
         usual = _FOR_LABELS if is_label and bits == 16 else _TOLERANCES[min(bits, 32)]
         self.tolerances = (
             usual if ranges.detects_anomalies else Tolerances(*(x * leeway for x in usual))

@@ -132,10 +132,11 @@ class Scaler:
 
     def _in_a_byte(self, expression: ScalarExpr) -> FixedPoint | None:
         """Rounds a large convolution inside a step, so that a kernel can run it."""
-        chain = [] if expression in self._unrounded else _down_to_the_sum(expression)
+        may_round = self.needs.rounds_convolutions and expression not in self._unrounded
+        chain = _down_to_the_sum(expression) if may_round else []
         if not (dot := next((x for x in chain if isinstance(x, Dot)), None)):
             return None
-        (data, weights), (low, high) = dot.sides, self.needs.ranges.of(expression)
+        (data, weights), (low, high) = dot.sides, self.needs.ranges.of_pixels(expression)
         pixels = points_in(tuple({*self.order} & {*dot.variables} - {*weights.variables}))
         products, scale = pixels * points_in(weights.variables), (high - low) / 255
         if not (isinstance(data, ArrayLoad) and pixels >= _LARGE_PIXELS and scale):
@@ -144,11 +145,10 @@ class Scaler:
         layer = next(filter(None, layers), None) if products >= _LARGE_PRODUCTS else None
         if not layer or (self.buffers[data.buffer].bits, self._width_of(layer)) != (8, 8):
             return None
-        if (noise := self.needs.noise(expression, scale)) > self.needs.tolerances.as_asked:
+        if self.needs.noise(expression, scale) > self.needs.tolerances.as_asked:
             return None
         self._unrounded.update(chain)
         x, least = self._converted(expression, scale), round(low / scale)
-        self.constants.widen(layer.source, 8, noise)  # Wider weights would do away with this noise.
         bounds = least, least + 255
         return FixedPoint(clamp(self.usual.rescaled(x, scale, bounds), bounds), scale, x.peak)
 
