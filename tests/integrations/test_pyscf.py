@@ -10,7 +10,8 @@ import pytest
 from switching import taking_all
 
 import einsmith
-from einsmith.integrations.switch import for_pyscf, ladder, triples
+from einsmith.integrations.switch import for_pyscf
+from einsmith.integrations.switch.coupled_cluster import amplitudes, integrals, ladder, triples
 from einsmith.runtime import plan_cache
 from einsmith.runtime.cpu import native
 
@@ -104,7 +105,8 @@ def test_the_default_solver_and_its_triples(monkeypatch, method):
     """The orbitals are not converged, so that the Fock matrix has its part."""
     monkeypatch.setattr(for_pyscf, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(triples, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(triples, "_LONG_TILE", 3)
+    monkeypatch.setattr(amplitudes, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(integrals, "_LEAST_ORBITALS", 0)
     monkeypatch.setattr(ladder, "_LEAST_PRODUCTS", 0)
     spin = int(method != "ccsd_t")
     field = pyscf.M(atom=WATER, basis="6-31g", spin=spin, charge=spin, verbose=0).HF()

@@ -1,7 +1,10 @@
-"""PySCF's `lib.einsum`, the matrix product behind `lib.dot` and `lib.ddot`, and (T)."""
+"""PySCF's `lib.einsum`, the matrix product behind `lib.dot` and `lib.ddot`, CCSD and (T)."""
 
-from contextlib import ExitStack
+import inspect
+from contextlib import ExitStack, suppress
 from functools import partial
+from importlib import import_module
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +20,16 @@ _HINTS = ("_contract", "DEBUG")  # These are for PySCF's own implementation.
 _LEAST_PRODUCTS = 1 << 18
 _SLOWNESS = 1.5  # This is PySCF's time for a matrix product over ours, on its best kernels.
 _OWN_CALL_SECONDS, _PLANNING_SECONDS = 1e-5, 1.2e-3
+# These are the functions in each module of `pyscf.cc`, and what stands for them in ours.
+_SOLVERS = {
+    "ccsd": {
+        "CCSDBase.ao2mo": "integrals.transform",
+        "CCSD.ccsd_t": "integrals.for_triples",
+        "kernel": "amplitudes.solve",
+        "_contract_s4vvvv_t2": "ladder.contract_ladder",
+    },
+    **{name: {"kernel": "triples.correction"} for name in ("ccsd_t", "uccsd_t", "gccsd_t")},
+}
 
 
 def hook(lib: Any, undo: ExitStack) -> None:
@@ -30,8 +43,8 @@ def hook(lib: Any, undo: ExitStack) -> None:
     for name, dtype in (("_dgemm", np.float64), ("_zgemm", np.complex128)):
         product = _MatrixProduct(lib, np.dtype(dtype))
         put_before(getattr(helper, name, None), product.hook_for, undo)
-    for name in ("ccsd", "ccsd_t", "uccsd_t", "gccsd_t"):
-        watcher = ImportWatcher(f"pyscf.cc.{name}", partial(_hook_solver, lib, name, undo))
+    for name in _SOLVERS:
+        watcher = ImportWatcher(f"pyscf.cc.{name}", partial(_hook_solvers, lib, name, undo))
         undo.callback(watcher.cancel)
     undo.callback(follow_host)
 
@@ -122,14 +135,19 @@ class _MatrixProduct:
         return Estimate(_SLOWNESS * seconds, seconds + _OWN_CALL_SECONDS, _PLANNING_SECONDS)
 
 
-def _hook_solver(lib: Any, name: str, undo: ExitStack, module: Any) -> None:
-    def attempt(host: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        from einsmith.integrations.switch import ladder, triples
-
+def _hook_solvers(lib: Any, name: str, undo: ExitStack, module: Any) -> None:
+    def attempt(ours: str, host: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Ours is given the module, its function, and every argument of that in order."""
+        try:
+            call = inspect.signature(host).bind(*arguments, **options)
+        except TypeError:  # The host will name the fault.
+            return None
+        call.apply_defaults()
         _share_threads(lib)
-        if name == "ccsd":
-            return ladder.contract_ladder(lib, *arguments, **options)
-        return triples.correction(lib, name, host, arguments, options)
+        home, function = ours.split(".")
+        part = import_module(f"einsmith.integrations.switch.coupled_cluster.{home}")
+        return getattr(part, function)(module, host, *call.args)
 
-    function = getattr(module, "_contract_s4vvvv_t2" if name == "ccsd" else "kernel", None)
-    put_before(function, lambda host: partial(attempt, host), undo)
+    for theirs, ours in _SOLVERS[name].items():
+        with suppress(AttributeError):
+            put_before(attrgetter(theirs)(module), partial(partial, attempt, ours), undo)

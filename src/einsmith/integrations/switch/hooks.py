@@ -47,3 +47,10 @@ def put_before(function: Any, make_hook: Callable[[Any], Hook], undo: ExitStack)
 def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def is_inherited(instance: Any, base: type, *names: str) -> bool:
+    """Whether the instance has these methods as the base's own module wrote them."""
+    own = [getattr(getattr(instance, name, None), "__func__", None) for name in names]
+    is_base = own == [getattr(base, name) for name in names]
+    return is_base and all(x.__module__ == base.__module__ for x in own)

@@ -1,0 +1,1 @@
+"""The parts of PySCF's CCSD and (T) that run whole on our kernels."""
