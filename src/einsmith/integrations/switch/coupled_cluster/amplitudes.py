@@ -1,4 +1,4 @@
-"""The iterations of PySCF's closed-shell CCSD, as a program in index notation.
+"""The iterations of PySCF's closed-shell CCSD.
 
 The equations are those of Hirata, Podeszwa, Tobita and Bartlett (2004), with the rings gathered
 into four products. PySCF's own loop still runs, with its DIIS, its tests and its log.
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.api.kernel import compile
+from einsmith.api.contractions import contract
 from einsmith.integers import triangle
 from einsmith.integrations.switch.coupled_cluster.ladder import PairLadder
 from einsmith.integrations.switch.hooks import is_inherited
@@ -16,45 +16,8 @@ from einsmith.integrations.switch.ledger import Verdict, can_compile, count
 from einsmith.ir.dtypes import Array
 
 _LEAST_PRODUCTS = 5e7  # Smaller iterations would not repay their plans.
-_DOUBLES_HELD = 24  # The program and DIIS hold about so many tensors of the size of t2.
+_DOUBLES_HELD = 24  # An iteration and DIIS hold about so many tensors of the size of t2.
 _BLOCKS = ("oooo", "ovoo", "oovv", "ovvo", "ovvv", "vvvv")
-
-# g is (kc|ld), and e is twice that less its exchange. r is half of the doubles' residual.
-_UPDATE = """
-u[i,j,a,b] = 2 * t2[i,j,a,b] - t2[i,j,b,a]
-z[i,j,k,a] = sum(tau[i,j,c,d] * ovvv[k,d,c,a])
-coulomb[k,c,i,a] = sum(ovvv[k,c,d,a] * t1[i,d])
-exchange[k,c,i,a] = sum(ovvv[k,d,c,a] * t1[i,d])
-h[l,c,k,i] = ovoo[l,c,k,i] + sum(g[l,c,k,d] * t1[i,d])
-
-Fov[k,c] = fov[k,c] + sum(e[k,c,l,d] * t1[l,d])
-Foo[k,i] = foo[k,i] + sum(e[k,c,l,d] * tau[i,l,c,d])
-Fvv[a,c] = fvv[a,c] - sum(e[k,c,l,d] * tau[k,l,a,d])
-Goo[k,i] = Foo[k,i] - sum((Fov[k,c] - 2 * fov[k,c]) * t1[i,c])
-s[i,a] = (
-    fov[i,a] + sum(Fvv[a,c] * t1[i,c]) - sum(Goo[k,i] * t1[k,a]) + sum(Fov[k,c] * u[i,k,a,c])
-    + sum(ring[k,c,i,a] * t1[k,c]) + 2 * sum(z[i,k,k,a]) - sum(z[k,i,k,a])
-    - sum(eoo[l,c,k,i] * tau[k,l,a,c])
-)
-new1[i,a] = s[i,a] / gap[i,a]
-
-Loo[k,i] = Foo[k,i] + sum(fov[k,c] * t1[i,c]) + sum(eoo[l,c,k,i] * t1[l,c])
-Lvv[a,c] = Fvv[a,c] - sum(fov[k,c] * t1[k,a]) + 2 * sum(exchange[k,c,k,a]) - sum(coulomb[k,c,k,a])
-W[k,l,i,j] = oooo[k,i,l,j] + sum(g[k,c,l,d] * tau[i,j,c,d]) + 2 * sum(ovoo[l,c,k,i] * t1[j,c])
-X[k,c,i,a] = oovv[k,i,c,a] + exchange[k,c,i,a]
-X[k,c,i,a] -= sum(h[l,c,k,i] * t1[l,a]) + sum(g[l,c,k,d] * t2[l,i,a,d]) / 2
-m[k,c,l,i] = 2 * h[k,c,l,i] - h[l,c,k,i]
-A[k,c,i,a] = ring[k,c,i,a] + 2 * coulomb[k,c,i,a] - exchange[k,c,i,a]
-A[k,c,i,a] += sum(e[k,c,l,d] * u[l,i,d,a]) / 2 - sum(m[k,c,l,i] * t1[l,a])
-D[i,j,a,b] = sum(X[k,c,i,a] * t2[j,k,c,b])
-Y[i,j,k,a] = z[i,j,k,a] + h[i,a,k,j] + sum(oovv[k,j,c,a] * t1[i,c])
-
-r[i,j,a,b] += g[i,a,j,b] / 2 + coulomb[i,a,j,b] - D[i,j,a,b] / 2 - D[i,j,b,a]
-r[i,j,a,b] += sum(A[k,c,i,a] * u[k,j,c,b]) / 2 + sum(W[k,l,i,j] * tau[k,l,a,b]) / 2
-r[i,j,a,b] += sum(t2[i,j,a,c] * Lvv[b,c]) - sum(Loo[k,i] * t2[k,j,a,b])
-r[i,j,a,b] -= sum(Y[i,j,k,a] * t1[k,b])
-new2[i,j,a,b] = (r[i,j,a,b] + r[j,i,b,a]) / (gap[i,a] + gap[j,b])
-"""
 
 
 def solve(ccsd: Any, host: Any, solver: Any, eris: Any, t1: Any, t2: Any, *options: Any) -> Any:
@@ -97,31 +60,84 @@ def _verdict(ccsd: Any, solver: Any, eris: Any, t1: Any, t2: Any) -> Verdict:
     return Verdict.TAKEN if can_compile() else Verdict.NO_COMPILER
 
 
+def _add(total: Array, scale: float, subscripts: str, *factors: Array) -> None:
+    contract(subscripts, *factors, out=total, alpha=scale, beta=1)
+
+
+def _less_exchange(tensor: Array, subscripts: str) -> Array:
+    """Returns twice the tensor, less that transpose of it."""
+    result = contract(subscripts, tensor, out=np.empty(tensor.shape), alpha=-1)
+    _add(result, 2, "...->...", tensor)
+    return result
+
+
 class _Update:
-    """Stands for a solver's `update_amps`, with what stays the same between iterations."""
+    """Stands for a solver's `update_amps`. g is (kc|ld), and Lx is 2 x less its exchange."""
 
     def __init__(self, lib: Any, eris: Any, level_shift: float) -> None:
         o, v = eris.ovvo.shape[:2]
         holes, particles = eris.mo_energy[:o], eris.mo_energy[o:] + level_shift
-        g = np.ascontiguousarray(eris.ovvo.swapaxes(2, 3))
-        self._inputs = {
-            "foo": eris.fock[:o, :o] - np.diag(holes),
-            "fvv": eris.fock[o:, o:] - np.diag(particles),
-            "fov": eris.fock[:o, o:],
-            "gap": holes[:, None] - particles,
-            "g": g,
-            "e": 2 * g - g.swapaxes(1, 3),
-            "ring": 2 * g - eris.oovv.swapaxes(1, 2),
-            "eoo": 2 * eris.ovoo - eris.ovoo.swapaxes(0, 2),
-            "oooo": eris.oooo,
-            "ovoo": eris.ovoo,
-            "oovv": eris.oovv,
-            "ovvv": eris.get_ovvv(slice(None)),
-        }
+        self._gap = holes[:, None] - particles
+        self._gaps = self._gap[:, None, :, None] + self._gap[:, None]
+        self._foo = eris.fock[:o, :o] - np.diag(holes)
+        self._fvv = eris.fock[o:, o:] - np.diag(particles)
+        self._fov = eris.fock[:o, o:]
+        self._g = np.ascontiguousarray(eris.ovvo.swapaxes(2, 3))
+        self._Lg = _less_exchange(self._g, "kdlc->kcld")
+        self._Lovoo = _less_exchange(eris.ovoo, "kcli->lcki")
+        self._ovvv = eris.get_ovvv(slice(None))
         self._ladder = PairLadder(lib, eris.vvvv, v)
-        sizes = dict.fromkeys("ijkl", o) | dict.fromkeys("abcd", v)
-        self._kernel = compile(_UPDATE, sizes, dynamic=True, outputs=["new1", "new2"])
 
-    def __call__(self, t1: Array, t2: Array, eris: Any) -> Any:
-        tau = t2 + t1[:, None, :, None] * t1[:, None]
-        return self._kernel(t1=t1, t2=t2, tau=tau, r=self._ladder(tau), **self._inputs)
+    def __call__(self, t1: Array, t2: Array, eris: Any) -> tuple[Array, Array]:
+        """s is the singles' residual, and `r[i,j,a,b] + r[j,i,b,a]` is the doubles'."""
+        g, Lg, Lovoo, ovvv, fov = self._g, self._Lg, self._Lovoo, self._ovvv, self._fov
+        tau, u = t2.copy(), _less_exchange(t2, "ijba->ijab")
+        _add(tau, 1, "ia,jb->ijab", t1, t1)
+        r = self._ladder(tau)
+        Y = contract("ijcd,kdca->ijka", tau, ovvv)
+        A = contract("kcda,id->kcia", ovvv, t1)
+        X = contract("kdca,id->kcia", ovvv, t1)
+
+        Fov = fov + contract("kcld,ld->kc", Lg, t1)
+        Foo = self._foo + contract("kcld,ilcd->ki", Lg, tau)
+        Fvv = self._fvv - contract("kcld,klad->ac", Lg, tau)
+        s = fov + t1 @ Fvv.T - (Foo.T - t1 @ (Fov - 2 * fov).T) @ t1
+        s += 2 * Y.trace(0, 1, 2) - Y.trace(0, 0, 2)
+        _add(s, 1, "kc,ikac->ia", Fov, u)
+        _add(s, 2, "kcia,kc->ia", g, t1)
+        _add(s, -1, "kica,kc->ia", eris.oovv, t1)
+        _add(s, -1, "lcki,klac->ia", Lovoo, tau)
+
+        Foo += fov @ t1.T + contract("lcki,lc->ki", Lovoo, t1)
+        Fvv += (2 * X.trace(0, 0, 2) - A.trace(0, 0, 2) - fov.T @ t1).T
+        _add(r, 1, "ijac,bc->ijab", t2, Fvv)
+        _add(r, -1, "ki,kjab->ijab", Foo, t2)
+
+        W = eris.oooo.swapaxes(1, 2) + contract("kcld,ijcd->klij", g, tau)
+        _add(W, 2, "lcki,jc->klij", eris.ovoo, t1)
+        _add(r, 0.5, "klij,klab->ijab", W, tau)
+
+        h = eris.ovoo + contract("lckd,id->lcki", g, t1)
+        Y += h.transpose(0, 3, 2, 1)
+        _add(Y, 1, "kjca,ic->ijka", eris.oovv, t1)
+        _add(r, -1, "ijka,kb->ijab", Y, t1)
+
+        # The rings. A starts as (kc|da) t1[i,d] and X as (kd|ca) t1[i,d].
+        _add(r, 0.5, "iajb->ijab", g)
+        _add(r, 1, "iajb->ijab", A)
+        _add(X, 1, "kica->kcia", eris.oovv)
+        _add(A, 1, "...->...", g)
+        _add(A, -0.5, "...->...", X)
+        _add(A, -0.5, "kcli,la->kcia", _less_exchange(h, "lcki->kcli"), t1)
+        _add(A, 0.25, "kcld,lida->kcia", Lg, u)
+        _add(r, 1, "kcia,kjcb->ijab", A, u)
+        _add(X, -1, "lcki,la->kcia", h, t1)
+        _add(X, -0.5, "lckd,liad->kcia", g, t2)
+        contract("kcia,jkcb->ijab", X, t2, out=u)
+        _add(r, -0.5, "...->...", u)
+        _add(r, -1, "ijba->ijab", u)
+
+        contract("jiba->ijab", r, out=tau)
+        tau += r
+        tau /= self._gaps
+        return s / self._gap, tau

@@ -13,8 +13,8 @@ import numpy as np
 
 from einsmith.api.contractions import contract
 from einsmith.integers import round_up, triangle
-from einsmith.integrations.switch.ledger import Verdict, can_compile, count
 from einsmith.integrations.switch.coupled_cluster.workers import workers
+from einsmith.integrations.switch.ledger import Verdict, can_compile, count
 from einsmith.ir.dtypes import Array
 from einsmith.runtime.threads import get_num_threads
 

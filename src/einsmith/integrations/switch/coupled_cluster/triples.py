@@ -2,7 +2,7 @@
 
 The equations are those of Raghavachari, Trucks, Pople and Head-Gordon (1989). a, b and c are
 virtual orbitals, and i, j and k are occupied. The sums over particles and over holes are one sum
-over p, of `left` and `right`. The index x runs over the singles and the Fock matrix.
+over p, of `left` and `right`. g is (ia|jb), and f is the Fock matrix.
 """
 
 import re
@@ -18,53 +18,59 @@ from einsmith.ir.dtypes import Array
 
 _LEAST_PRODUCTS = 2e9  # A shorter correction would not repay its plans.
 
-_DENOMINATOR = "(ei[i] + ei[j] + ek[k] - ea[a] - ea[b] - ec[c])"
-_CLOSED_SHELL = f"""
-z[a,b,c] = 4 * w[a,b,c] + w[b,c,a] + w[c,a,b] - 2 * (w[c,b,a] + w[a,c,b] + w[b,a,c])
-v[a,b,c] = (
-    sum(one[i,x,a] * two[j,k,x,b,c]) + sum(one[j,x,b] * two[i,k,x,a,c])
-    + sum(one[k,x,c] * two[i,j,x,a,b])
-)
-energy[] = sum(z[a,b,c] * (w[a,b,c] + v[a,b,c]) / {_DENOMINATOR})
-"""
-_THREE_ORBITALS = f"""
-w[a,b,c] = (
+# Each method has a program of products, which gives y, and one for the energy from y.
+_THREE_ORBITALS = """
+y[a,b,c] = (
     sum(left[i,a,b,p] * right[j,k,p,c]) + sum(left[i,a,c,p] * right[k,j,p,b])
     + sum(left[j,b,a,p] * right[i,k,p,c]) + sum(left[j,b,c,p] * right[k,i,p,a])
     + sum(left[k,c,a,p] * right[i,j,p,b]) + sum(left[k,c,b,p] * right[j,i,p,a])
 )
-{_CLOSED_SHELL}"""
-# Where i is j, three of the products mirror the others. Where k is too, the energy is zero.
-_TWO_ORBITALS = f"""
-y[a,b,c] = (
+"""
+# Where i is j, three of those products mirror the others. Where k is too, the energy is zero.
+_TWO_ORBITALS = """
+half[a,b,c] = (
     sum(left[i,a,b,p] * right[j,k,p,c]) + sum(left[j,b,c,p] * right[k,i,p,a])
     + sum(left[k,c,b,p] * right[j,i,p,a])
 )
-w[a,b,c] = y[a,b,c] + y[b,a,c]
-{_CLOSED_SHELL}"""
-_SAME_SPIN = f"""
+y[a,b,c] = half[a,b,c] + half[b,a,c]
+"""
+_SAME_SPIN = """
 y[a,b,c] = (
     sum(left[i,b,c,p] * right[j,k,p,a]) - sum(left[j,b,c,p] * right[i,k,p,a])
     - sum(left[k,b,c,p] * right[j,i,p,a])
 )
-w[a,b,c] = y[a,b,c] - y[b,a,c] - y[c,b,a]
-v[a,b,c] = (
-    sum(one[i,x,a] * two[j,k,x,b,c]) - sum(one[j,x,a] * two[i,k,x,b,c])
-    - sum(one[k,x,a] * two[j,i,x,b,c])
-)
-energy[] = sum(w[a,b,c] * (w[a,b,c] + 3 * v[a,b,c]) / {_DENOMINATOR})
 """
 # Here c, k and q have the other spin.
-_MIXED_SPIN = f"""
+_MIXED_SPIN = """
 y[a,b,c] = (
     sum(left_i[i,b,c,q] * right_a[j,k,q,a]) - sum(left_i[j,b,c,q] * right_a[i,k,q,a])
     + sum(left[i,a,b,p] * right_c[j,k,p,c]) - sum(left[j,a,b,p] * right_c[i,k,p,c])
     + sum(left_k[k,b,c,p] * right[i,j,p,a])
 )
+"""
+
+_DENOMINATOR = "(ei[i] + ei[j] + ek[k] - ea[a] - ea[b] - ec[c])"
+_CLOSED_SHELL_ENERGY = f"""
+z[a,b,c] = 4 * y[a,b,c] + y[b,c,a] + y[c,a,b] - 2 * (y[c,b,a] + y[a,c,b] + y[b,a,c])
+v[a,b,c] = (
+    t1[i,a] * g[j,k,b,c] + t1[j,b] * g[i,k,a,c] + t1[k,c] * g[i,j,a,b]
+    + f[i,a] * t2[j,k,b,c] + f[j,b] * t2[i,k,a,c] + f[k,c] * t2[i,j,a,b]
+)
+energy[] = sum(z[a,b,c] * (y[a,b,c] + v[a,b,c]) / {_DENOMINATOR})
+"""
+_SAME_SPIN_ENERGY = f"""
+w[a,b,c] = y[a,b,c] - y[b,a,c] - y[c,b,a]
+v[a,b,c] = (
+    t1[i,a] * g[j,k,b,c] - t1[j,a] * g[i,k,b,c] - t1[k,a] * g[j,i,b,c]
+    + f[i,a] * t2[j,k,b,c] - f[j,a] * t2[i,k,b,c] - f[k,a] * t2[j,i,b,c]
+)
+energy[] = sum(w[a,b,c] * (w[a,b,c] + 3 * v[a,b,c]) / {_DENOMINATOR})
+"""
+_MIXED_SPIN_ENERGY = f"""
 w[a,b,c] = y[a,b,c] - y[b,a,c]
 v[a,b,c] = (
-    2 * sum(one[i,x,a] * two_c[j,k,x,b,c]) - 2 * sum(one[j,x,a] * two_c[i,k,x,b,c])
-    + sum(one_c[k,x,c] * two[i,j,x,a,b])
+    2 * (t1[i,a] * g_c[j,k,b,c] - t1[j,a] * g_c[i,k,b,c]) + t1_c[k,c] * g[i,j,a,b]
+    + 2 * (f[i,a] * t2_c[j,k,b,c] - f[j,a] * t2_c[i,k,b,c]) + f_c[k,c] * t2[i,j,a,b]
 )
 energy[] = sum(w[a,b,c] * (w[a,b,c] + v[a,b,c]) / {_DENOMINATOR})
 """
@@ -115,22 +121,22 @@ def _closed_shell(eris: Any, t1: Array, t2: Array) -> float:
     tensors = {
         "left": _left(eris.get_ovvv, lambda x: x, _as("miba->iabm", -t2)),
         "right": _right(_as("kjce->jkec", t2), _as("kcjm->jkmc", eris.ovoo)),
-        "one": _one(t1, eris.fock),
-        "two": _two(eris.ovov, t2),
-    } | _energies(*[np.split(np.asarray(eris.mo_energy), [len(t1)])] * 2)
+        **_disconnected(t1, eris.fock, eris.ovov, t2),
+        **_energies(*[np.split(np.asarray(eris.mo_energy), [len(t1)])] * 2),
+    }
+    total = _EnergySum(_CLOSED_SHELL_ENERGY, tensors)
     repeated = [(i, i, k) for i, k in permutations(occupied, 2)]
-    distinct = _summed(_THREE_ORBITALS, tensors, combinations(occupied, 3))
-    return 2 * distinct + _summed(_TWO_ORBITALS, tensors, repeated)
+    return 2 * total(_THREE_ORBITALS, combinations(occupied, 3)) + total(_TWO_ORBITALS, repeated)
 
 
 def _spin_orbital(eris: Any, t1: Array, t2: Array) -> float:
     tensors = {
         "left": _left(eris.ovvv.__getitem__, lambda x: -_as("ebc->bce", x), _as("imbc->ibcm", -t2)),
         "right": _right(_as("jkae->jkea", t2), np.asarray(eris.ooov)),
-        "one": _one(t1, eris.fock),
-        "two": _two(_as("jkbc->jbkc", eris.oovv), t2),
-    } | _energies(*[np.split(np.asarray(eris.mo_energy), [len(t1)])] * 2)
-    return _summed(_SAME_SPIN, tensors, combinations(range(len(t1)), 3)) / 6
+        **_disconnected(t1, eris.fock, _as("jkbc->jbkc", eris.oovv), t2),
+        **_energies(*[np.split(np.asarray(eris.mo_energy), [len(t1)])] * 2),
+    }
+    return _EnergySum(_SAME_SPIN_ENERGY, tensors)(_SAME_SPIN, combinations(range(len(t1)), 3)) / 6
 
 
 def _open_shell(eris: Any, t1: Sequence[Array], t2: Sequence[Array]) -> float:
@@ -155,22 +161,21 @@ def _with_majority(spin: int, eris: Any, t1: Sequence[Array], t2: Sequence[Array
             block("get_ovvv"), lambda x: _as("cbe->bce", x) - x, _as("imbc->ibcm", -same)
         ),
         "right": _right(_as("jkae->jkea", same), _as("kamj->jkma", ovoo) - _as("jamk->jkma", ovoo)),
-        "one": _one(t1[spin], focks[spin]),
-        "two": _two(ovov - _as("jckb->jbkc", ovov), same),
-    } | _energies(own, own)
+        **_disconnected(t1[spin], focks[spin], ovov - _as("jckb->jbkc", ovov), same),
+        **_energies(own, own),
+    }
     occupied = range(len(same))
-    energy = _summed(_SAME_SPIN, tensors, combinations(occupied, 3)) / 6
+    energy = _EnergySum(_SAME_SPIN_ENERGY, tensors)(_SAME_SPIN, combinations(occupied, 3)) / 6
     tensors["left"] /= 2  # The program subtracts the exchange of a and b, which it has already.
     tensors |= _energies(own, other) | {
         "left_i": _left(block("get_ovVV"), np.negative, _as("imbc->ibcm", -mixed)),
         "right_a": _right(_as("jkae->jkea", mixed), -_as("jamk->jkma", block("ovOO"))),
         "right_c": _right(-mixed, _as("kcmj->jkmc", block("OVoo"))),
         "left_k": _left(block("get_OVvv"), lambda x: _as("cbe->bce", x), _as("mkbc->kbcm", mixed)),
-        "one_c": _one(t1[1 - spin], focks[1 - spin]),
-        "two_c": _two(pairs, mixed),
+        **_disconnected(t1[1 - spin], focks[1 - spin], pairs, mixed, "_c"),
     }
     triples = [(i, j, k) for i, j in combinations(occupied, 2) for k in range(mixed.shape[1])]
-    return energy + _summed(_MIXED_SPIN, tensors, triples) / 2
+    return energy + _EnergySum(_MIXED_SPIN_ENERGY, tensors)(_MIXED_SPIN, triples) / 2
 
 
 _METHODS: dict[str, Callable[..., float]] = {
@@ -201,12 +206,11 @@ def _right(particles: Array, holes: Array) -> Array:
     return np.ascontiguousarray(np.concatenate([particles, holes], axis=2))
 
 
-def _one(t1: Array, fock: Array) -> Array:
-    return np.ascontiguousarray(np.stack([t1, fock[len(t1) :, : len(t1)].T], axis=1))
-
-
-def _two(ovov: Any, t2: Array) -> Array:
-    return np.ascontiguousarray(np.stack([_as("jbkc->jkbc", ovov), t2], axis=2))
+def _disconnected(
+    t1: Array, fock: Array, ovov: Any, t2: Array, suffix: str = ""
+) -> dict[str, Array]:
+    tensors = {"t1": t1, "f": fock[len(t1) :, : len(t1)].T, "g": _as("jbkc->jkbc", ovov), "t2": t2}
+    return {name + suffix: np.ascontiguousarray(x) for name, x in tensors.items()}
 
 
 def _energies(own: Sequence[Array], other: Sequence[Array]) -> dict[str, Array]:
@@ -214,8 +218,27 @@ def _energies(own: Sequence[Array], other: Sequence[Array]) -> dict[str, Array]:
     return dict(zip(("ei", "ea", "ek", "ec"), map(np.array, (*own, *other)), strict=True))
 
 
-def _summed(program: str, tensors: Mapping[str, Array], triples: Iterable[Sequence[int]]) -> float:
-    """Returns the sum of the program's energy over those values of i, j and k."""
+class _EnergySum:
+    """Sums an energy over values of i, j and k."""
+
+    def __init__(self, energy: str, tensors: Mapping[str, Array]) -> None:
+        self._tensors = tensors
+        # Fixed extents allow a loop nest, which takes the energy in one pass over y.
+        self._energy = _for_one_triple(energy, tensors, is_dynamic=False)
+
+    def __call__(self, products: str, triples: Iterable[Sequence[int]]) -> float:
+        multiply = _for_one_triple(products, self._tensors, is_dynamic=True)
+        y, total = None, 0.0
+        for triple in triples:
+            y = multiply(triple, out=y)
+            total += float(self._energy(triple, y=y))
+        return total
+
+
+def _for_one_triple(
+    program: str, tensors: Mapping[str, Array], is_dynamic: bool
+) -> Callable[..., Any]:
+    """Returns a function of i, j and k, and of the kernel's other arguments."""
     sizes: dict[str, int] = {}
     inputs: dict[str, tuple[Array, list[int]]] = {}
 
@@ -231,8 +254,7 @@ def _summed(program: str, tensors: Mapping[str, Array], triples: Iterable[Sequen
         inputs[own] = tensors[name], ["ijk".index(x) for x in fixed]
         return f"{own}[{','.join(free)}]"
 
-    kernel = compile(re.sub(r"(\w+)\[([\w,]+)]", as_input, program), sizes)
-    return sum(
-        float(kernel(**{name: x[(*(ijk[at] for at in y), ...)] for name, (x, y) in inputs.items()}))
-        for ijk in triples
+    kernel = compile(re.sub(r"(\w+)\[([\w,]+)]", as_input, program), sizes, dynamic=is_dynamic)
+    return lambda triple, **others: kernel(
+        **{name: x[(*(triple[at] for at in y), ...)] for name, (x, y) in inputs.items()}, **others
     )
