@@ -121,7 +121,7 @@ def test_the_default_solver_and_its_triples(monkeypatch, method):
     with taking_all() as report:
         assert energies() == pytest.approx(theirs, abs=1e-12)
     assert report.taken[f"pyscf.cc.{method}"] == 1
-    assert method == "gccsd_t" or report.taken["pyscf.cc vvvv"]
+    assert method == "gccsd_t" or report.taken["pyscf.cc vvvv" if spin else "pyscf.cc.ccsd"]
 
 
 @pytest.mark.slow
