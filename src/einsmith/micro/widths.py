@@ -5,6 +5,7 @@ The search tries a number of builds that hardly grows with the model, so its tim
 
 import math
 from functools import partial
+from statistics import median_high
 from typing import NamedTuple
 
 from einsmith.micro.baseline import Baseline, Loss
@@ -98,8 +99,8 @@ class WidthSearch:
             raise ValueError(f"{broken} {setting}")
         if limits.loss == math.inf or not (first := limits.excess_in(self._loss(trial))):
             return trial, None
-        if self._thrift.rounds_convolutions:  # Keeping their sums whole costs only time.
-            self._thrift = self._thrift._replace(rounds_convolutions=False)
+        if noises := trial.quantization.needs.byte_noises:  # Whole sums cost only time.
+            self._thrift = self._thrift._replace(byte_noise=median_high(noises))
             return self._search(widths, setting)
         excess = first
         for bits in _WIDER:

@@ -39,7 +39,8 @@ class Thrift(NamedTuple):
 
     leeway: float = 1.0  # It multiplies the tolerances, but not an anomaly detector's.
     stays_fused: bool = False  # If so, no kernel is called, since each needs its result in RAM.
-    rounds_convolutions: bool = True  # If so, kernels can also run those inside larger steps.
+    # A convolution inside a step is rounded for a kernel's sake, if that brings less noise.
+    byte_noise: float = math.inf
     room: float = 0.0  # For outliers, an 8-bit range may grow by this share of its peak.
 
 
@@ -47,7 +48,8 @@ class PrecisionNeeds:
     """What the values of a model need, if it is to be about as good as its width suggests."""
 
     def __init__(self, ranges: Ranges, bits: int, is_label: bool, thrift: Thrift) -> None:
-        leeway, self.rounds_convolutions = thrift.leeway, thrift.rounds_convolutions
+        leeway, self._byte_noise = thrift.leeway, thrift.byte_noise
+        self.byte_noises: list[float] = []  # There is one for each convolution that may be rounded.
         usual = _FOR_LABELS if is_label and bits == 16 else _TOLERANCES[min(bits, 32)]
         self.tolerances = (
             usual if ranges.detects_anomalies else Tolerances(*(x * leeway for x in usual))
@@ -60,6 +62,12 @@ class PrecisionNeeds:
     def noise(self, what: ScalarExpr | FlatArray, step: float) -> float:
         """Returns the error that rounding to that step would bring to the result."""
         return self.ranges.gains.of(what) * step / _STEP_PER_NOISE
+
+    def allows_a_byte(self, convolution: ScalarExpr, step: float) -> bool:
+        noise = self.noise(convolution, step)
+        if is_small := noise < min(self._byte_noise, self.tolerances.as_asked):
+            self.byte_noises.append(noise)
+        return is_small
 
     def step(self, what: ScalarExpr | FlatArray) -> float:
         """Returns the coarsest step to which it may be rounded."""

@@ -132,8 +132,7 @@ class Scaler:
 
     def _in_a_byte(self, expression: ScalarExpr) -> FixedPoint | None:
         """Rounds a large convolution inside a step, so that a kernel can run it."""
-        may_round = self.needs.rounds_convolutions and expression not in self._unrounded
-        chain = _down_to_the_sum(expression) if may_round else []
+        chain = [] if expression in self._unrounded else _down_to_the_sum(expression)
         if not (dot := next((x for x in chain if isinstance(x, Dot)), None)):
             return None
         (data, weights), (low, high) = dot.sides, self.needs.ranges.of_pixels(expression)
@@ -145,7 +144,7 @@ class Scaler:
         layer = next(filter(None, layers), None) if products >= _LARGE_PRODUCTS else None
         if not layer or (self.buffers[data.buffer].bits, self._width_of(layer)) != (8, 8):
             return None
-        if self.needs.noise(expression, scale) > self.needs.tolerances.as_asked:
+        if not self.needs.allows_a_byte(expression, scale):
             return None
         self._unrounded.update(chain)
         x, least = self._converted(expression, scale), round(low / scale)
