@@ -29,8 +29,9 @@ def reference(path, rows):
 class Model:
     """Its methods take and give the indices of tensors. What they are not told, they draw."""
 
-    def __init__(self, seed=0):
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, seed=0, kind="INT8"):
+        self.rng, self.kind, self.called = np.random.default_rng(seed), kind, []
+        self.gain = 256 if kind == "INT16" else 1  # Its levels are so many times finer.
         self.tensors, self.operators, self.codes, self.buffers = [], [], [], [schema.BufferT()]
 
     def pick(self, *choices):
@@ -43,8 +44,8 @@ class Model:
         found = self.tensors[x].quantization
         return found.scale[0], found.zeroPoint[0]
 
-    def tensor(self, shape, scale=None, zero_point=0, kind="INT8", values=None, axis=0):
-        tensor = schema.TensorT()
+    def tensor(self, shape, scale=None, zero_point=0, kind=None, values=None, axis=0):
+        tensor, kind = schema.TensorT(), kind or self.kind
         tensor.name, tensor.shape = f"t{len(self.tensors)} */", [int(x) for x in shape]
         tensor.type = getattr(schema.TensorType, kind)
         if scale is not None:
@@ -60,7 +61,15 @@ class Model:
 
     def levels(self, shape, scale=0.05, **options):
         zero_point = self.pick(-128, 0, *self.rng.integers(-90, 90, 3))
+        zero_point *= self.kind == "INT8"
         return self.tensor(shape, scale * self.rng.uniform(0.6, 1.6), zero_point, **options)
+
+    def first(self, shape):
+        return self.levels(shape, 0.05 / self.gain)
+
+    def constant(self, shape):
+        values = self.rng.integers(-128 * self.gain, 128 * self.gain, shape)
+        return self.levels(shape, 0.05 / self.gain, values=values)
 
     def like(self, x, shape):
         return self.tensor(shape, *self.numbers(x))
@@ -72,7 +81,8 @@ class Model:
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         code.builtinCode = getattr(schema.BuiltinOperator, kind)
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
-        operator.opcodeIndex, operator.inputs, operator.outputs = len(self.codes), inputs, [output]
+        operator.opcodeIndex, operator.inputs = len(self.codes), inputs
+        operator.outputs = np.ravel(output).tolist()
         if table:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
             operator.builtinOptions = getattr(schema, f"{table}OptionsT")()
@@ -81,11 +91,15 @@ class Model:
         self.operators.append(operator)
         return output
 
-    def save(self, path, first, last):
-        model, graph, builder = schema.ModelT(), schema.SubGraphT(), flatbuffers.Builder()
+    def subgraph(self, first=(), last=()):
+        graph = schema.SubGraphT()
         graph.tensors, graph.operators = self.tensors, self.operators
-        graph.inputs, graph.outputs = [first], [last]
-        model.version, model.subgraphs = 3, [graph]
+        graph.inputs, graph.outputs = np.ravel(first).tolist(), np.ravel(last).tolist()
+        return graph
+
+    def save(self, path, first, last):
+        model, builder = schema.ModelT(), flatbuffers.Builder()
+        model.version, model.subgraphs = 3, [self.subgraph(first, last), *self.called]
         model.operatorCodes, model.buffers = self.codes, self.buffers
         builder.Finish(model.Pack(builder), b"TFL3")
         path.write_bytes(builder.Output())
@@ -110,18 +124,22 @@ class Model:
         length = math.prod(shape) // filters
         scales = self.rng.uniform(0.3, 1.5, filters if per_channel else 1) / 100 / length**0.5
         weights, bias = self.rng.integers(-127, 128, shape), self.rng.integers(-4000, 4000, filters)
-        if per_channel and self.pick(0, 0, 1):  # Training leaves such dead channels.
+        if (
+            per_channel and self.pick(0, 0, 1) and self.kind == "INT8"
+        ):  # Training leaves such dead channels.
             dead = self.rng.integers(filters, size=filters // 2 + 1)
             scales[dead], bias[dead] = 1e-9, self.rng.choice([-1, 1], len(dead)) << 30
-        stored = self.tensor(shape, scales, values=weights, axis=axis)
-        return [x, stored, self.tensor([filters], scales * scale, 0, "INT32", bias)], scale / gain
+        stored = self.tensor(shape, scales, 0, "INT8", weights, axis)
+        kind = "INT32" if self.kind == "INT8" else "INT64" if axis else self.pick("INT32", "INT64")
+        bias = self.tensor([filters], scales * scale, 0, kind, bias * self.gain)
+        return [x, stored, bias], scale / gain
 
     def convolution(self, x, filters=None, groups=1, gain=1):
         taps, outputs, options = self.window(x, dilates=True)
         filters = filters or self.pick(1, 3, 4, 6, 8, 12, 16)
         shape = [filters, *taps, self.shape(x)[3] // groups]
         inputs, scale = self.parameters(x, shape, 0, gain=gain)
-        output = self.levels([1, *outputs, filters], scale)
+        output = self.levels([self.shape(x)[0], *outputs, filters], scale)
         return self.node("CONV_2D", inputs, output, "Conv2D", **options)
 
     def depthwise(self, x):
@@ -129,7 +147,7 @@ class Model:
         repeats = self.pick(1, 1, 1, 2, 3) if self.shape(x)[3] < 20 else 1
         filters, options["depthMultiplier"] = repeats * self.shape(x)[3], repeats
         inputs, scale = self.parameters(x, [1, *taps, filters], 3)
-        output = self.levels([1, *outputs, filters], scale)
+        output = self.levels([self.shape(x)[0], *outputs, filters], scale)
         return self.node("DEPTHWISE_CONV_2D", inputs, output, "DepthwiseConv2D", **options)
 
     def dense(self, x, filters=None):
@@ -148,12 +166,13 @@ class Model:
     def pool(self, x):
         (height, width), outputs, options = self.window(x, dilates=False)
         kind = self.pick("MAX_POOL_2D", "AVERAGE_POOL_2D")
-        output = self.like(x, [1, *outputs, self.shape(x)[3]])
+        output = self.like(x, [self.shape(x)[0], *outputs, self.shape(x)[3]])
         options |= {"filterHeight": height, "filterWidth": width}
         return self.node(kind, [x], output, "Pool2D", **options)
 
     def reduce(self, x):
         axes, kind = self.pick([1, 2], [1], [-1], [2]), self.pick("MEAN", "SUM", "REDUCE_MAX")
+        kind = "MEAN" if (kind, self.kind) == ("REDUCE_MAX", "INT16") else kind
         shape = np.zeros(self.shape(x)).sum(tuple(axes), keepdims=True).shape
         scale = self.numbers(x)[0] * (8 if kind == "SUM" else 1)
         is_alike = kind == "REDUCE_MAX" or (kind == "MEAN" and self.pick(0, 1))
@@ -164,20 +183,22 @@ class Model:
         shape, kind = self.shape(x), self.pick("ADD", "SUB", "MUL")
         constant = self.pick([1], shape[3:], shape)
         other = self.pick(
-            lambda: self.levels(constant, values=self.rng.integers(-128, 128, constant)),
+            lambda: self.constant(constant),
             lambda: self.function(x),
             lambda: self.reduce(x),
             lambda: x,
         )()
         a, b = self.numbers(x)[0], self.numbers(other)[0]
-        output = self.levels(shape, 100 * a * b if kind == "MUL" else a + b)
+        output = self.levels(shape, 100 * self.gain * a * b if kind == "MUL" else a + b)
         inputs = self.pick([x, other], [other, x])
         return self.node(kind, inputs, output, kind.title(), **self.activation())
 
     def function(self, x, kind=None):
-        kind = kind or self.pick(*FUNCTIONS)
+        kind = kind or self.pick(*(x for x in FUNCTIONS if self.gain == 1 or x != "HARD_SWISH"))
         shape, table = self.shape(x), {"LEAKY_RELU": "LeakyRelu", "SOFTMAX": "Softmax"}.get(kind)
         fixed = {"LOGISTIC": (1 / 256, -128), "SOFTMAX": (1 / 256, -128), "TANH": (1 / 128, 0)}
+        fixed = dict.fromkeys(fixed, (2**-15, 0)) if self.kind == "INT16" else fixed
+        fixed |= {"LOG_SOFTMAX": (1 / 16, 127), "L2_NORMALIZATION": (1 / 128, 0)}
         fixed["RELU6"] = self.numbers(x)
         scale = self.numbers(x)[0]
         output = self.tensor(shape, *fixed[kind]) if kind in fixed else self.levels(shape, scale)
@@ -212,8 +233,176 @@ class Model:
         output = self.like(x, [self.shape(x)[axis] for axis in order])
         return self.node("TRANSPOSE", [x, self.indices(order)], output)
 
+    def transposed_convolution(self, x):
+        taps, strides, is_valid = (
+            self.rng.integers(1, 6, 2),
+            self.rng.integers(1, 4, 2),
+            self.pick(0, 1),
+        )
+        extents = self.shape(x)[1:3] * strides + is_valid * np.maximum(taps - strides, 0)
+        shape = [1, *extents, self.pick(1, 4, 6)]
+        (_, weights, bias), scale = self.parameters(x, [shape[3], *taps, self.shape(x)[3]], 0)
+        inputs = [self.indices(shape), weights, x, *[bias] * (self.kind == "INT8")]
+        options = {"padding": is_valid, "strideH": strides[0], "strideW": strides[1]}
+        output = self.levels(shape, scale)
+        return self.node("TRANSPOSE_CONV", inputs, output, "TransposeConv", **options)
+
+    def matrix_product(self, x):
+        flips, shape = (
+            {"adjX": self.pick(False, True), "adjY": self.pick(False, True)},
+            self.shape(x),
+        )
+        rows, depth = shape[2:][:: -1 if flips["adjX"] else 1]
+        other = self.constant(
+            [*self.pick([], [shape[1]]), *[depth, 4][:: -1 if flips["adjY"] else 1]]
+        )
+        other = self.pick(other, self.function(other, "LEAKY_RELU"))
+        scale = 200 * self.gain * self.numbers(x)[0] * self.numbers(other)[0]
+        output = self.levels([*shape[:2], rows, 4], scale)
+        return self.node("BATCH_MATMUL", [x, other], output, "BatchMatMul", **flips)
+
+    def comparison(self, x):
+        kind, shape = self.pick("MINIMUM", "MAXIMUM", "SQUARED_DIFFERENCE", "PRELU"), self.shape(x)
+        other, (scale, _) = self.constant(self.pick(shape, shape[3:])), self.numbers(x)
+        if kind == "PRELU":
+            other = self.tensor(shape[3:], 0.01, 3, "INT8", self.rng.integers(-128, 128, shape[3]))
+        if kind.startswith("M"):
+            self.tensors[other].quantization = self.tensors[x].quantization
+            return self.node(kind, [x, other], self.like(x, shape))
+        return self.node(
+            kind, [x, other], self.levels(shape, scale * (1 if kind == "PRELU" else 9))
+        )
+
+    def extreme(self, x):
+        kind, axis = self.pick("ARG_MAX", "ARG_MIN", "REDUCE_MIN"), self.pick(0, 1, 2, 3)
+        inputs, shape = [x, self.indices([axis])], np.delete(self.shape(x), axis)
+        if kind == "REDUCE_MIN":
+            return self.node(kind, inputs, self.like(x, shape), "Reducer")
+        return self.node(kind, inputs, self.tensor(shape, kind="INT32"))
+
+    def resize(self, x):
+        count, height, width, channels = self.shape(x)
+        sizes = self.pick([2 * height, 3 * width], *self.rng.integers(1, 20, (2, 2)))
+        kind, table = self.pick(*RESIZES[: 1 + (self.kind == "INT8")])
+        options = self.pick({}, {"alignCorners": True}, {"halfPixelCenters": True})
+        output = self.like(x, [count, *sizes, channels])
+        return self.node(kind, [x, self.indices(sizes)], output, table, **options)
+
+    def split(self, x):
+        kind, shape, axis = self.pick("SPLIT", "SPLIT_V", "UNPACK"), self.shape(x), 2
+        sizes = {
+            "SPLIT": [shape[2] // 2] * 2,
+            "SPLIT_V": [1, shape[2] - 1],
+            "UNPACK": [1] * shape[2],
+        }
+        shapes = [[*shape[:2], *[size] * (kind != "UNPACK"), shape[3]] for size in sizes[kind]]
+        parts = [self.like(x, each) for each in shapes]
+        if kind == "UNPACK":
+            self.node(kind, [x], parts, "Unpack", num=len(parts), axis=axis)
+            output = self.like(x, [1, 2, *shapes[0][1:]])
+            return self.node("PACK", parts[:-3:-1], output, "Pack", valuesCount=2, axis=1)
+        if kind == "SPLIT":
+            return self.node(kind, [self.indices(axis), x], parts, "Split", numSplits=2)[1]
+        inputs = [x, self.indices(sizes[kind]), self.indices(axis)]
+        return self.node(kind, inputs, parts, "SplitV", numSplits=2)[1]
+
+    def mirror(self, x):
+        if self.pick(0, 1):
+            return self.node("REVERSE_V2", [x, self.indices([1, 2])], self.like(x, self.shape(x)))
+        widths = np.vstack([[0, 0], self.rng.integers(0, 3, (3, 2))])
+        output = self.like(x, widths.sum(axis=1) + self.shape(x))
+        return self.node(
+            "MIRROR_PAD", [x, self.indices(widths)], output, "MirrorPad", mode=self.pick(0, 1)
+        )
+
+    def blocks(self, x):
+        count, height, width, channels = self.shape(x)
+        deep = self.like(x, [count, height // 2, width // 2, 4 * channels])
+        self.node("SPACE_TO_DEPTH", [x], deep, "SpaceToDepth", blockSize=2)
+        flipped = self.node("REVERSE_V2", [deep, self.indices([3])], self.like(x, self.shape(deep)))
+        output = self.like(x, self.shape(x))
+        return self.node("DEPTH_TO_SPACE", [flipped], output, "DepthToSpace", blockSize=2)
+
+    def variable(self, *arguments):
+        index = self.tensor(*arguments)
+        self.tensors[index].isVariable = True
+        return index
+
+    def matrix(self, shape, scale, kind="INT8"):
+        most = np.iinfo(kind.lower()).max
+        values = self.rng.integers(-most, most, shape, endpoint=True)
+        return self.tensor(shape, scale * self.rng.uniform(0.6, 1.6) / most, 0, kind, values)
+
+    def lstm(self, x):
+        (*outer, length), units, is_time_major = self.shape(x), self.pick(3, 8), self.pick(0, 1)
+        numbers = 2**-7 / self.gain * 0.98, self.pick(0, -4) * (self.kind == "INT8")
+        weights = [self.matrix([units, n], s) for n, s in [(length, 0.3)] * 4 + [(units, 1)] * 4]
+        kind = "INT32" if self.kind == "INT8" else "INT64"
+        values = self.rng.integers(-9000, 9000, (4, units)) * self.gain
+        biases = [self.tensor([units], 1e-4, 0, kind, each) for each in values]
+        shape = [outer[is_time_major], units]
+        state = (
+            self.variable(shape, *numbers),
+            self.variable(shape, 2.0 ** self.pick(-14, -12, -9), 0, "INT16"),
+        )
+        inputs = [x, *weights, -1, -1, -1, *biases, -1, -1, *state, -1, -1, -1, -1]
+        options = {
+            "fusedActivationFunction": 4,
+            "cellClip": self.pick(0, 1.5, 10),
+            "timeMajor": is_time_major,
+        }
+        kind, table = "UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM"
+        return self.node(kind, inputs, self.tensor([*outer, units], *numbers), table, **options)
+
+    def svdf(self, x):
+        (batch, length), (rank, memory), units = self.shape(x), self.rng.integers(1, 5, 2), 5
+        kind, scale, zero_point = self.pick(("INT8", 0.05, -50), ("INT16", 2e-4, 0))
+        features = self.matrix([units * rank, length], 0.3)
+        weights = self.matrix([units * rank, memory], 0.3, kind)
+        values = self.rng.integers(-4000, 4000, units)
+        bias = self.tensor([units], scale * self.numbers(weights)[0], 0, "INT32", values)
+        state = self.variable([batch, units * rank * memory], scale, zero_point, kind)
+        options = {"rank": rank, "fusedActivationFunction": 1}
+        inputs = [x, features, weights, bias, state]
+        return self.node("SVDF", inputs, self.levels([batch, units]), "SVDF", **options)
+
+    def handle(self, name):
+        output = self.tensor([], kind="RESOURCE")
+        return self.node("VAR_HANDLE", [], output, "VarHandle", container="", sharedName=name)
+
+    def initialise(self, name, shape, numbers, kind):
+        """Has CALL_ONCE give a variable random values."""
+        main, values = (self.tensors, self.operators), self.rng.integers(-3, 4, shape)
+        self.tensors, self.operators = [], []
+        self.node(
+            "ASSIGN_VARIABLE", [self.handle(name), self.tensor(shape, *numbers, kind, values)], []
+        )
+        self.called.append(self.subgraph())
+        self.tensors, self.operators = main
+        self.node("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=len(self.called))
+
+    def stream(self, x):
+        """Filters the last few rows, which a variable holds."""
+        name, shape, is_float = f"v{len(self.tensors)}", self.shape(x), self.pick(0, 0, 1)
+        numbers, kind = ((None, 0), "FLOAT32") if is_float else (self.numbers(x), self.kind)
+        kept, whole = ([1, rows, *shape[2:]] for rows in (3, 3 + shape[1]))
+        self.initialise(name, kept, numbers, kind)
+        handle = self.handle(name)
+        past = self.node("READ_VARIABLE", [handle], self.tensor(kept, *numbers, kind))
+        past = self.node("QUANTIZE", [past], self.like(x, kept)) if is_float else past
+        rows = self.node("CONCATENATION", [past, x], self.like(x, whole), "Concatenation", axis=1)
+        inputs = [rows, self.indices([0, shape[1], 0, 0]), self.indices(kept)]
+        last = self.node("SLICE", inputs, self.like(x, kept))
+        last = self.node("DEQUANTIZE", [last], self.tensor(kept, kind=kind)) if is_float else last
+        self.node("ASSIGN_VARIABLE", [handle, last], [])
+        return self.convolution(rows, 4)
+
 
 FUNCTIONS = ["LOGISTIC", "TANH", "RELU", "RELU6", "LEAKY_RELU", "HARD_SWISH", "QUANTIZE", "SOFTMAX"]
+RESIZES = [
+    ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor"),
+    ("RESIZE_BILINEAR", "ResizeBilinear"),
+]
 PRODUCTS = ["convolution", "depthwise", "dense"]
 OTHERS = ["pool", "reduce", "arithmetic", "function", "pad", "concatenation", "slice", "transpose"]
 

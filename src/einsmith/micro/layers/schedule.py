@@ -1,28 +1,41 @@
-"""Turns a graph of integer operators into a loop program that calls a kernel for each."""
+"""Turns a graph of integer operators into a loop program of kernel calls and loop nests."""
 
 from dataclasses import replace
-from typing import TypeAlias
-
-import numpy as np
 
 from einsmith.micro.chips import Chip
 from einsmith.micro.layers.dsp import dsp_kernel
 from einsmith.micro.layers.kernels import LayerKernel, plain_kernel
+from einsmith.micro.layers.nests import has_kernel, nests_of
+from einsmith.micro.layers.nests.terms import constant_array
 from einsmith.micro.program.arena import kernel_lead
 from einsmith.micro.program.formulas import indices_for
 from einsmith.micro.program.lowering import check_work
-from einsmith.micro.program.steps import ArrayStore, KernelCall, LoopProgram, buffers_of
-from einsmith.micro.program.values import ArrayLoad, FlatArray, signed_range
+from einsmith.micro.program.steps import (
+    ArrayStore,
+    KernelCall,
+    LoopProgram,
+    LoopStep,
+    Repeat,
+    buffers_of,
+    leaves,
+)
+from einsmith.micro.program.values import (
+    ArrayLoad,
+    FlatArray,
+    IndexedLoad,
+    ScalarExpr,
+    signed_range,
+    substituted,
+)
 from einsmith.models.graph import Graph, Node, Tensor, integer
 from einsmith.models.graph import operators as op
-
-_Move: TypeAlias = KernelCall | ArrayStore  # The stores are plain copies.
 
 
 def _buffer(tensor: Tensor) -> FlatArray:
     bits = 8 * tensor.dtype.itemsize
     buffer = FlatArray(tensor.name, tensor.size, bits=bits, bounds=signed_range(bits))
     buffer.scale, buffer.zero_point = tensor.scale, tensor.zero_point
+    buffer.is_whole = (bits, tensor.scale, tensor.zero_point) == (32, 1, 0)
     return buffer
 
 
@@ -48,24 +61,35 @@ def _copying(source: FlatArray, target: FlatArray, place: str) -> ArrayStore:
     return ArrayStore(target, over, at, ArrayLoad(source, at), place=place)
 
 
-def _renamed(step: _Move, old: FlatArray, new: FlatArray) -> _Move:
+def _renamed(step: LoopStep, old: FlatArray, new: FlatArray) -> LoopStep:
+    def reread(part: ScalarExpr) -> ScalarExpr | None:
+        if isinstance(part, IndexedLoad) and part.buffer is old:
+            return IndexedLoad(new, substituted(part.position, reread))
+        is_read = isinstance(part, ArrayLoad) and part.buffer is old
+        return ArrayLoad(new, part.address) if is_read and isinstance(part, ArrayLoad) else None
+
+    if isinstance(step, Repeat):
+        return Repeat(step.counter, [_renamed(x, old, new) for x in step.steps])
     if isinstance(step, ArrayStore):
-        source, target = (new if x is old else x for x in buffers_of(step))
-        return _copying(source, target, step.place)
+        buffer = new if step.buffer is old else step.buffer
+        return replace(step, buffer=buffer, value=substituted(step.value, reread))
+    assert isinstance(step, KernelCall)
     *inputs, output = (new if x is old else x for x in (*step.inputs, step.output))
     return replace(step, inputs=tuple(inputs), output=output)
 
 
-def _keep(calls: list[_Move], after: FlatArray, state: FlatArray) -> None:
+def _keep(steps: list[LoopStep], after: FlatArray, state: FlatArray) -> None:
     """Has the next state written straight over the last, or else copied once that is spent."""
-    born = next(at for at, x in enumerate(calls) if after in buffers_of(x))
-    spent = max((at for at, x in enumerate(calls) if state in buffers_of(x)), default=-1)
-    maker = calls[born]
-    is_in_step = isinstance(maker, ArrayStore) or kernel_lead(maker, state) == 0
+    used = [{x for leaf in leaves([step]) for x in buffers_of(leaf)} for step in steps]
+    born = next(at for at, x in enumerate(used) if after in x)
+    spent = max((at for at, x in enumerate(used) if state in x), default=-1)
+    is_in_step = isinstance(maker := steps[born], KernelCall) and kernel_lead(maker, state) == 0
     if spent > born or (spent == born and not is_in_step):
-        calls.insert(spent + 1, _copying(after, state, "the next state"))
+        steps.insert(spent + 1, _copying(after, state, "the next state"))
     else:
-        calls[:] = [_renamed(x, after, state) for x in calls]
+        steps[:] = [
+            _renamed(x, after, state) if after in y else x for x, y in zip(steps, used, strict=True)
+        ]
 
 
 def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LoopProgram:
@@ -74,33 +98,45 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LoopProgram:
     state = [replace(_buffer(x.before), role="state", values=x.initial) for x in graph.state]
     given = (*graph.inputs, *(x.before for x in graph.state))
     buffers = dict(zip(given, (*inputs, *state), strict=True))
-    calls: list[_Move] = []
+    steps: list[LoopStep] = []
+    copies: dict[FlatArray, FlatArray] = {}
 
-    def held(tensor: Tensor, place: str) -> FlatArray:
-        if tensor.values is not None and tensor not in buffers:  # Kernels read only RAM.
-            buffers[tensor] = _buffer(tensor)
-            values, name = tensor.values.astype(np.int64).ravel(), f"{tensor.name}_values"
-            table = replace(buffers[tensor], name=name, role="constant", values=values)
-            calls.append(_copying(table, buffers[tensor], place))
+    def held(tensor: Tensor) -> FlatArray:
+        if tensor.values is not None and tensor not in buffers:
+            buffers[tensor] = constant_array(
+                f"constant_{len(buffers)}", tensor.values, tensor.dtype
+            )
         return buffers[tensor]
 
-    for node in graph.nodes:
-        sources = tuple(held(x, node.place) for x in node.inputs)
+    def in_ram(source: FlatArray, place: str) -> FlatArray:
+        if source.role == "constant" and source not in copies:
+            copies[source] = replace(source, name=f"{source.name}_copy", role="arena", values=None)
+            steps.append(_copying(source, copies[source], place))
+        return copies.get(source, source)
+
+    for at, node in enumerate(graph.nodes):
+        sources, result = tuple(map(held, node.inputs)), _buffer(node.outputs[0])
+        result.name = f"{node.name.lower().rpartition('sequence_')[2]}_{at}"
         if isinstance(node.operator, op.Reshape):
-            buffers[node.output] = sources[0]
-            continue
-        buffers[node.output] = _buffer(node.output)
-        calls.append(call_of(node, sources, buffers[node.output], chip, notes))
+            result = sources[0]
+        elif has_kernel(node):
+            sources = tuple(in_ram(x, node.place) for x in sources)
+            steps.append(call_of(node, sources, result, chip, notes))
+        else:
+            steps += nests_of(node, sources, result)
+        # An LSTM updates its state where it lies.
+        buffers |= zip(node.outputs, (result, *sources[1:]), strict=False)
     results: list[FlatArray] = []
-    for tensor in graph.results:  # Each needs memory of its own.
-        result = held(tensor, "the model")
-        if result.role != "arena" or result in results:
-            calls.append(_copying(result, result := _buffer(tensor), "the model"))
-        result.name, result.scale, result.zero_point = tensor.name, tensor.scale, tensor.zero_point
+    for tensor, own in zip(graph.results, [*[None] * len(graph.outputs), *state], strict=True):
+        result = held(tensor)
+        if result is not own and (result.role != "arena" or result in results):
+            steps.append(_copying(result, result := _buffer(tensor), "the model"))
         results.append(result)
     outputs, afters = results[: len(graph.outputs)], results[len(graph.outputs) :]
-    for output in outputs:
-        output.role = "output"
+    for output, tensor in zip(outputs, graph.outputs, strict=True):
+        output.role, output.name = "output", tensor.name
+        output.scale, output.zero_point = tensor.scale, tensor.zero_point
     for after, kept in zip(afters, state, strict=True):
-        _keep(calls, after, kept)
-    return LoopProgram(inputs, outputs, state, [*calls])
+        if after is not kept:
+            _keep(steps, after, kept)
+    return LoopProgram(inputs, outputs, state, steps)

@@ -17,6 +17,7 @@ from einsmith.micro.program.values import (
     Bounds,
     FlatArray,
     Immediate,
+    IndexedLoad,
     Linear,
     Reduction,
     ScalarExpr,
@@ -129,7 +130,7 @@ class ExpressionPrinter:
                 return CExpression(str(number), ATOM, width((0, abs(number))))
             case Linear():
                 return self._linear(value)
-            case ArrayLoad(buffer, address):
+            case ArrayLoad(buffer, address) | IndexedLoad(buffer, address):
                 return self.element(buffer, address)
             case TableLoad(table, origin, position):
                 entry = self.pointer(table, Linear({}, origin))
@@ -158,7 +159,7 @@ class ExpressionPrinter:
         name = self.labels[buffer]
         return f"&{name}[{self.text(address).code}]" if address.terms or address.offset else name
 
-    def element(self, buffer: FlatArray, address: Linear) -> CExpression:
+    def element(self, buffer: FlatArray, address: ScalarExpr) -> CExpression:
         code = f"{self.labels[buffer]}[{self.text(address).code}]"
         if buffer.role == "constant":
             return self.constant(code, buffer.bits)
@@ -185,16 +186,24 @@ class ExpressionPrinter:
             return self.call("binary_exp", a, bits=64)
         if function == "log2":
             return self.call(f"binary_log{others[0].bounds[0]}", a, bits=32)
+        if function == "rescale":
+            a, (multiplier, exponent) = a.cast(min(a.bits, 32)), map(self.text, others)
+            if others[1].bounds == (0, 0):
+                return self.call("high_product", a, multiplier, bits=32)
+            return self.call("rescale", a, multiplier, exponent, bits=32)
         if function == "negate":
             return CExpression(f"-{a.cast(max(bits, a.bits)).within(ATOM)}", SUM, max(bits, a.bits))
         (second,) = others
         if function == ">>" and (not isinstance(second, Immediate) or second.value >= a.bits):
-            wide = a.cast(64).within(ATOM)
-            return CExpression(f"{wide} >> {self.text(second).code}", COMPARISON, 64)
+            return CExpression(
+                f"{a.cast(64).within(ATOM)} >> {self.text(second).within(PRODUCT)}", COMPARISON, 64
+            )
         if function == ">>":
             if self.unit.chip.is_avr and (a.bits, bits) == (32, 16) and second.bounds[0] % 8:
                 return self.call("shift32", a, second.bounds[0])
             return CExpression(f"{a.within(ATOM)} >> {second.bounds[0]}", COMPARISON, a.bits)
+        if function == "&":
+            return CExpression(f"{a.within(ATOM)} & {second.bounds[0]}", COMPARISON, a.bits)
         if function == "*high":
             return self.call("multiply_high", a, self.text(second), bits=64)
         if function == "*":

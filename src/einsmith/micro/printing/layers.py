@@ -32,7 +32,7 @@ class KernelPrinter:
         self._calls = {call: self._printed(at, call) for at, call in enumerate(unit.calls)}
         self.text = ""
         if unit.calls:
-            unit.helpers |= {"min32", "max32"}
+            unit.helpers |= {"min32", "max32", "rescale"}
             parts = {"routines": self.routines, "functions": self.functions}
             self.text = unit.render("layers/functions.c", **parts)
             unit.reserve(

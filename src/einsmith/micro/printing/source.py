@@ -132,11 +132,12 @@ class _StepWriter:
             for x in buffers
             if x.is_port
         } | {nest.labels[x]: f"{unit.index_type(x)} " for x in outer}
-        name = unit.names.fresh(f"{verb}_{made.name}")
-        typed = [c_type + label for label, c_type in parameters.items()] or ["void"]
+        label = unit.name_of(made) if isinstance(made, FlatArray) and made.is_port else made.name
+        name = unit.names.fresh(f"{verb}_{label}")
+        typed = [c_type + name for name, c_type in parameters.items()] or ["void"]
         signature = listed(f"static {kind} {name}(", typed, ")")
         place = f" ({step.place})" if step.place else ""
-        comment = f"{made.name}{place}: {comment}"
+        comment = f"{label}{place}: {comment}"
         self.functions.append(_CFunction(comment, signature, str(nest.code)))
         return f"{name}({', '.join(parameters)})"
 

@@ -20,7 +20,7 @@ _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
 _MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
 _RESERVED = (
     *("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset"),
-    *("binary_exp", "binary_log14", "binary_log24", "multiply_high"),
+    *("binary_exp", "binary_log14", "binary_log24", "multiply_high", "high_product", "rescale"),
 )
 
 

@@ -13,8 +13,17 @@ from einsmith.micro.program.steps import (
     LoopStep,
     Repeat,
     buffers_of,
+    parts_of,
 )
-from einsmith.micro.program.values import ArrayLoad, FlatArray, Indices, Linear, Variable, points_in
+from einsmith.micro.program.values import (
+    ArrayLoad,
+    FlatArray,
+    IndexedLoad,
+    Indices,
+    Linear,
+    Variable,
+    points_in,
+)
 from einsmith.models.graph.integer import Arithmetic
 
 
@@ -33,7 +42,11 @@ def _lifetimes(
             _lifetimes(step.steps, order, blocks)
             # What a loop takes from before it, its next round needs again.
             used = {x for inner in order[start:] if inner for x in buffers_of(inner)}
+            stores = (x for x in order[start:] if isinstance(x, ArrayStore))
+            filled = {x.buffer for x in stores if step.counter in x.address.terms}
             for buffer in used & blocks.keys():
+                if buffer in filled:  # Each round adds a part to those of the rounds before.
+                    blocks[buffer].first = min(blocks[buffer].first, start - 1)
                 if blocks[buffer].first < start:
                     blocks[buffer].last = len(order)
             order.append(None)
@@ -113,7 +126,8 @@ def plan_arena(program: LoopProgram, in_place: bool) -> Arena:
         """Returns the sources that die at a step and have its type, as C's aliasing requires."""
         if made not in blocks or blocks[made].first != at:
             return []
-        sources = (x for x in buffers_of(step) if x in blocks and x is not made)
+        kept = {made, *(x.buffer for x in parts_of(step) if isinstance(x, IndexedLoad))}
+        sources = (x for x in buffers_of(step) if x in blocks and x not in kept)
         return [x for x in sources if blocks[x].last == at and x.bits == made.bits]
 
     for at, step, made in writes:

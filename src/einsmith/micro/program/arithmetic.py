@@ -10,7 +10,7 @@ ROOM = 2**31 - 2**26
 WIDE_ROOM = 2**62 - 2**57  # This is the same in 64 bits, with a bit to spare.
 
 
-def _apply(function: str, *operands: ScalarExpr) -> ScalarExpr:
+def applied(function: str, *operands: ScalarExpr) -> ScalarExpr:
     result = ScalarOp(function, operands)
     low, high = result.bounds
     return Immediate(low) if low == high else result
@@ -29,12 +29,12 @@ def _negated(x: ScalarExpr) -> ScalarExpr | None:
 
 def negate(x: ScalarExpr) -> ScalarExpr:
     rest, constant = split(x)
-    return plus(_negated(rest) or _apply("negate", rest), -constant)
+    return plus(_negated(rest) or applied("negate", rest), -constant)
 
 
 def plus(x: ScalarExpr, constant: int) -> ScalarExpr:
     rest, own = split(x)
-    return _apply("+", rest, Immediate(own + constant)) if own + constant else rest
+    return applied("+", rest, Immediate(own + constant)) if own + constant else rest
 
 
 def add(x: ScalarExpr, y: ScalarExpr) -> ScalarExpr:
@@ -46,12 +46,12 @@ def add(x: ScalarExpr, y: ScalarExpr) -> ScalarExpr:
     if _negated(x):
         x, y = y, x
     subtracted = _negated(y)
-    return plus(_apply("-", x, subtracted) if subtracted else _apply("+", x, y), first + second)
+    return plus(applied("-", x, subtracted) if subtracted else applied("+", x, y), first + second)
 
 
 def multiply(x: ScalarExpr, y: ScalarExpr | int) -> ScalarExpr:
     y = Immediate(y) if isinstance(y, int) else y
-    return x if y.bounds == (1, 1) else _apply("*", x, y)
+    return x if y.bounds == (1, 1) else applied("*", x, y)
 
 
 def multiply_wide(x: ScalarExpr, factor: ScalarExpr) -> tuple[ScalarExpr, int]:
@@ -59,14 +59,14 @@ def multiply_wide(x: ScalarExpr, factor: ScalarExpr) -> tuple[ScalarExpr, int]:
     if x.magnitude <= 2**31:
         return multiply(x, factor), 0
     spare = max(0, 62 - x.magnitude.bit_length())
-    return _apply("*high", multiply(x, 1 << spare), factor), spare - 31
+    return applied("*high", multiply(x, 1 << spare), factor), spare - 31
 
 
 def clamp(x: ScalarExpr, bounds: Bounds) -> ScalarExpr:
     low, high = bounds
     if x.bounds[0] < low:
-        x = _apply("max", x, Immediate(low))
-    return _apply("min", x, Immediate(high)) if x.bounds[1] > high else x
+        x = applied("max", x, Immediate(low))
+    return applied("min", x, Immediate(high)) if x.bounds[1] > high else x
 
 
 def shift(x: ScalarExpr, bits: int, bounds: Bounds | None = None, offset: int = 0) -> ScalarExpr:
@@ -75,7 +75,7 @@ def shift(x: ScalarExpr, bits: int, bounds: Bounds | None = None, offset: int = 
         return Immediate(offset)
     low, high = (x - offset for x in bounds) if bounds else (-(2**62), 2**62)
     x = clamp(plus(x, (1 << bits) >> 1), (low << bits, (high + 1 << bits) - 1))
-    return plus(_apply(">>", x, Immediate(bits)) if bits else x, offset)
+    return plus(applied(">>", x, Immediate(bits)) if bits else x, offset)
 
 
 def doublings(ratio: float) -> int:
@@ -167,7 +167,7 @@ class Precision(NamedTuple):
         else:
             limit = room // 2
         pair = [self.rescaled(x, scale, (-limit, limit)) for x in (a, b)]
-        return FixedPoint(add(*pair) if function == "+" else _apply(function, *pair), scale, peak)
+        return FixedPoint(add(*pair) if function == "+" else applied(function, *pair), scale, peak)
 
 
 # The keys are the widths of the tensors that they suit.

@@ -33,6 +33,7 @@ from einsmith.micro.program.values import (
     Dot,
     FlatArray,
     Immediate,
+    IndexedLoad,
     Indices,
     Linear,
     MaxReduction,
@@ -45,6 +46,7 @@ from einsmith.micro.program.values import (
     split_rows,
 )
 from einsmith.models.graph.graphs import long_axes
+from einsmith.models.graph.integer import QuantizedMultiplier
 
 # Each takes int16 arrays of (rows, size), and the shape of one row.
 Functions: TypeAlias = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
@@ -105,6 +107,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     ">>": np.right_shift,
     "/": lambda x, y: np.sign(x) * (abs(x) // y),
     "*high": lambda x, y: (x >> 31) * y + ((x & 2**31 - 1) * y >> 31),
+    "&": np.bitwise_and,
+    "rescale": lambda x, *factor: QuantizedMultiplier(*factor).times(x),
     "root": _root,
     "log2": _log2,
     "exp2": _exp2,
@@ -248,6 +252,11 @@ class Interpreter:
                 return _windowed(self.memory[buffer], address, scope)
             case ArrayLoad(buffer, address):
                 return self.memory[buffer][self.locate(address, scope, buffer.size)]
+            case IndexedLoad(buffer, position):
+                at = self._value(position, scope)
+                if buffer.role == "constant":
+                    return np.take(np.asarray(buffer.values), at)
+                return self.memory[buffer][at, np.arange(self.rows)]
             case ScalarOp(function, operands):
                 return _FUNCTIONS[function](*(self._value(x, scope) for x in operands))
             case TableLoad(table, origin, position):

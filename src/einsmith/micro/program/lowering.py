@@ -50,6 +50,10 @@ def check_work(graph: Graph) -> None:
             work *= what.weights[0].size
         elif isinstance(what, integer.Pool):
             work *= what.y.taps * what.x.taps
+        elif isinstance(what, integer.MatrixProduct):
+            work *= node.inputs[0].shape[-2 if what.are_transposed[0] else -1]
+        elif isinstance(what, integer.Lstm):
+            work *= 4 * (what.from_input.channels + what.from_hidden.channels)
         rounds = len(what.rounds) if isinstance(what, GraphLoop | GraphSum) else 1
         runs, operations = runs + repeats * rounds, operations + repeats * work
         if runs > MAX_NODE_RUNS or operations > MAX_OPERATIONS:

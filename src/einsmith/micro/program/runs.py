@@ -12,6 +12,7 @@ from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     FlatArray,
+    IndexedLoad,
     Indices,
     Linear,
     TableLoad,
@@ -118,8 +119,8 @@ def sparse_tables(program: LoopProgram) -> dict[FlatArray, Sparse]:
         for part in parts:
             if isinstance(part, ArrayLoad):
                 lengths[part.buffer].add(whole_rows.get(part, 0))
-            elif isinstance(part, TableLoad):
-                lengths[part.table].add(0)
+            elif isinstance(part, IndexedLoad | TableLoad):
+                lengths[part.table if isinstance(part, TableLoad) else part.buffer].add(0)
     found = {}
     for table, (length, *others) in lengths.items():
         if length and not others and table.values is not None:

@@ -8,6 +8,7 @@ from einsmith.micro.layers.kernels import LayerKernel
 from einsmith.micro.program.values import (
     ArrayLoad,
     FlatArray,
+    IndexedLoad,
     Indices,
     Linear,
     ScalarExpr,
@@ -143,8 +144,8 @@ def parts_of(step: Leaf) -> list[ScalarExpr]:
 
 
 def read_by(value: ScalarExpr) -> list[FlatArray]:
-    reads = (x for x in value.parts() if isinstance(x, ArrayLoad | TableLoad))
-    return list({x.buffer if isinstance(x, ArrayLoad) else x.table: 0 for x in reads})
+    reads = (x for x in value.parts() if isinstance(x, ArrayLoad | IndexedLoad | TableLoad))
+    return list({x.table if isinstance(x, TableLoad) else x.buffer: 0 for x in reads})
 
 
 def buffers_of(step: Leaf) -> list[FlatArray]:

@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import product
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
+from einsmith.models.graph.integer import QuantizedMultiplier
 
 Bounds: TypeAlias = tuple[int, int]
 
@@ -229,6 +231,35 @@ class ArrayLoad(ScalarExpr):
 
 
 @dataclass(eq=False)
+class IndexedLoad(ScalarExpr):
+    """Reads at a position that the program works out, and keeps within the array."""
+
+    buffer: FlatArray
+    position: ScalarExpr
+
+    def __post_init__(self) -> None:
+        self.operands = (self.position,)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return self.buffer.bounds
+
+    @cached_property
+    def is_constant(self) -> bool:
+        return self.buffer.role == "constant" and self.position.is_constant
+
+
+def _rescaled_bounds(x: Bounds, multipliers: Bounds, exponents: Bounds) -> Bounds:
+    if max(-x[0], x[1] + 1) << max(0, exponents[1]) > 1 << 31:  # It may wrap.
+        x, exponents = signed_range(32), (min(0, exponents[0]), min(0, exponents[1]))
+    multipliers = max(multipliers[0], -(2**31)), min(multipliers[1], 2**31 - 1)
+    corners = [
+        int(QuantizedMultiplier(m, e).times(y)) for y, m, e in product(x, multipliers, exponents)
+    ]
+    return max(min(corners), -(2**31)), min(max(corners), 2**31 - 1)
+
+
+@dataclass(eq=False)
 class ScalarOp(ScalarExpr):
     """A function of scalars.
 
@@ -236,7 +267,8 @@ class ScalarOp(ScalarExpr):
     the graph's other element-wise functions, and integer ones `>> / *high root log2 exp2`.
 
     `/` cuts toward zero, and the others round down. `*high` is a product with a 32-bit number, over
-    2**31. The second operand of `log2` is the count of its fraction bits.
+    2**31. The second operand of `log2` is the count of its fraction bits. `&` keeps low bits, and
+    `rescale` takes a value, and the two parts of a `QuantizedMultiplier`.
     """
 
     function: str
@@ -263,6 +295,10 @@ class ScalarOp(ScalarExpr):
             case "*high":
                 low, high = ScalarOp("*", self.operands).bounds
                 return low >> 31, high >> 31
+            case "rescale":
+                return _rescaled_bounds(*(x.bounds for x in self.operands))
+            case "&":
+                return 0, most
             case "min":
                 return min(low, least), min(high, most)
             case "max":
@@ -366,7 +402,7 @@ def substituted(value: ScalarExpr, rule: Callable[[ScalarExpr], ScalarExpr | Non
                 found = replace(part, left=visit(left), right=visit(right))
             case MaxReduction():
                 found = replace(part, body=visit(part.body))
-            case TableLoad():
+            case TableLoad() | IndexedLoad():
                 found = replace(part, position=visit(part.position))
             case _:
                 return part

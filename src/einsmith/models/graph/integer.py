@@ -1,6 +1,6 @@
-"""Defines the operators of a model that arrives quantised, each with its exact int8 result.
+"""Defines the operators of a model that arrives quantised, each with its exact integer result.
 
-Images are (1, height, width, channels).
+Images are (batch, height, width, channels). Each tensor has its own width, most often 8 bits.
 """
 
 from dataclasses import dataclass
@@ -79,6 +79,8 @@ class Int8Convolution:
     bias: Array
     input_zero_point: int
     requantize: Requantize
+    # If so, the sum has 64 bits, the multiplier is cut to 16, and their product is rounded once.
+    has_wide_sums: bool = False
 
     @property
     def filters(self) -> int:
@@ -102,19 +104,98 @@ class Pool:
 
 @dataclass(frozen=True)
 class Reduce:
-    """The maximum over some axes or, with `requantize`, the sum about the zero point."""
+    """The maximum or minimum over some axes or, with `requantize`, the sum about the zero point."""
 
     axes: tuple[int, ...]
     requantize: Requantize | None = None
+    is_least: bool = False
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """A broadcast operation. The terms of a sum gain 20 bits, and then take their `factors`."""
+    """A broadcast operation about the zero points. Terms gain bits, and then take their `factors`.
 
-    function: Literal["+", "-", "*"]
+    "prelu" multiplies only a negative first operand by the second. Others take the one factor.
+    """
+
+    function: Literal["+", "-", "*", "min", "max", "squared difference", "prelu"]
     factors: tuple[QuantizedMultiplier, ...]
     requantize: Requantize
+    gained_bits: int = 20
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """Requantises about the zero point, with a factor of its own for the negative side."""
+
+    requantize: Requantize
+    negative: QuantizedMultiplier
+
+    def __call__(self, centred: Array) -> Array:
+        below = self.requantize._replace(factor=self.negative)
+        return np.where(centred < 0, below(centred), self.requantize(centred))
+
+
+@dataclass(frozen=True)
+class Sigmoid:
+    """The logistic function or tanh, in 16 bits. `x * multiplier >> shift` counts 12,288ths."""
+
+    is_tanh: bool
+    multiplier: int = 3
+    shift: int = 0
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    """Multiplies the last two axes of two tensors, about their zero points. Others broadcast."""
+
+    are_transposed: tuple[bool, bool]
+    requantize: Requantize
+    has_wide_sums: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Lstm:
+    """Takes a sequence, the hidden state and the cell state, and gives the same three.
+
+    The two dense layers' filters are the input, forget, output and cell gates, in 4,096ths.
+    """
+
+    from_input: Int8Convolution
+    from_hidden: Int8Convolution
+    update: QuantizedMultiplier  # It takes the product of two gates to the cell's scale.
+    cell_limit: int | None
+    cell_tanh: Sigmoid
+    requantize: Requantize
+    is_time_major: bool
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Takes the first input's slices that the second lists. An index out of range is clamped."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Bilinear:
+    """Resizes images. Each output row or column has two sources, and the second's 1,024ths."""
+
+    rows: tuple[Array, Array, Array]
+    columns: tuple[Array, Array, Array]
+
+
+@dataclass(frozen=True)
+class ArgExtreme:
+    """The first position, along an axis, of the greatest or the least element."""
+
+    axis: int
+    is_least: bool
+
+
+@dataclass(frozen=True)
+class NormaliseL2:
+    """Scales each row of the last axis to a length of 128."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,9 +207,28 @@ class LookupTable:
 
 @dataclass(frozen=True, eq=False)
 class Softmax:
-    """A softmax along the last axis, whose results count 256ths from -128."""
+    """A softmax of int8 along the last axis. Its results span their type, from 0 to 1."""
 
     exponentials: Array  # They have 31 bits, and are for 0 to 255 levels below the greatest.
+
+
+@dataclass(frozen=True, eq=False)
+class WideSoftmax:
+    """A softmax of int16 along the last axis, in 32,768ths. Its tables have 513 entries."""
+
+    factor: QuantizedMultiplier  # It takes a difference to units of 10 / 65,535.
+    exponentials: Array  # They are for -10 to 0.
+    reciprocals: Array  # They are for 1 to 2.
+
+
+@dataclass(frozen=True, eq=False)
+class LogSoftmax:
+    """The logarithm of a softmax of int8, along the last axis."""
+
+    exponentials: Array  # They are as a softmax's.
+    factor: QuantizedMultiplier  # It gives a difference 26 bits after the point.
+    radius: int  # Further than this below the greatest, the result is the least of its type.
+    fraction_bits: int
 
 
 class CopyBlock(NamedTuple):
@@ -150,7 +250,23 @@ class Rearrange:
 
 
 Int8Operator: TypeAlias = (
-    Int8Convolution | Pool | Reduce | Arithmetic | LookupTable | Softmax | Rearrange
+    Int8Convolution
+    | MatrixProduct
+    | Lstm
+    | Pool
+    | Reduce
+    | ArgExtreme
+    | NormaliseL2
+    | Arithmetic
+    | Rescale
+    | Sigmoid
+    | LookupTable
+    | Softmax
+    | WideSoftmax
+    | LogSoftmax
+    | Rearrange
+    | Gather
+    | Bilinear
 )
 
 

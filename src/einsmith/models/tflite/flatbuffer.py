@@ -80,11 +80,9 @@ def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> TfliteTensor:
     shape, values = tuple(_vector(tensor, "Shape", int, MAX_RANK).tolist()), None
     if tensor.Buffer() >= model.BuffersLength():
         raise IndexError("buffer")
-    content, marks = (
-        _content(model.Buffers(tensor.Buffer())),
-        (tensor.Sparsity(), tensor.IsVariable()),
-    )
-    if content.size and not any(marks):
+    content = _content(model.Buffers(tensor.Buffer()))
+    is_sparse, is_variable = bool(tensor.Sparsity()), bool(tensor.IsVariable())
+    if content.size and not (is_sparse or is_variable):
         if kind == "INT4":
             halves = np.column_stack([content << 4, content]).view(np.int8) >> 4
             values = halves.ravel()[: math.prod(shape)].reshape(shape)
@@ -93,7 +91,7 @@ def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> TfliteTensor:
     scales, zeros = _vector(numbers, "Scale", np.float32), _vector(numbers, "ZeroPoint", np.int64)
     name = (tensor.Name() or b"")[-200:].decode(errors="replace")
     axis = numbers.QuantizedDimension() if numbers else 0
-    return TfliteTensor(name, kind, shape, scales, zeros, values, *map(bool, marks), axis)
+    return TfliteTensor(name, kind, shape, scales, zeros, values, is_sparse, is_variable, axis)
 
 
 @cache
@@ -144,7 +142,7 @@ def _subgraph(schema: Any, model: Any, number: int) -> TfliteFile:
         if (table := operator.BuiltinOptions()) and table_name != "NONE":
             typed = getattr(schema, table_name)()
             typed.Init(table.Bytes, table.Pos)
-            options = {x: getattr(typed, x)() for x in _single_fields(type(typed))}
+            options = {x: getattr(typed, x)() for x in _single_fields(typed.__class__)}
         ends = indices(operator, "Inputs", least=-1), indices(operator, "Outputs")
         operations.append(Operation(kind, *ends, options))
     return TfliteFile(tensors, operations, indices(graph, "Inputs"), indices(graph, "Outputs"))

@@ -1,18 +1,21 @@
-"""Tabulates TFLite Micro's fixed-point functions for each of the 256 int8 values.
+"""Tabulates TFLite Micro's fixed-point functions, mostly for each of the 256 int8 values.
 
 The methods and the order of their roundings are those of TensorFlow Lite's reference kernels and
 of gemmlowp. Where they compute a scale in single precision, so does this file.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph.integer import (
+    LogSoftmax,
     QuantizedMultiplier,
-    Requantize,
+    Sigmoid,
+    WideSoftmax,
     high_product,
     reciprocal_of_half,
     rounding_shift,
@@ -81,12 +84,58 @@ def sigmoid_levels(centred: Array, scale: float, is_tanh: bool) -> Array:
     return np.select([centred <= -radius, centred >= radius], [-128, 127], levels.clip(-128, 127))
 
 
-def leaky_levels(centred: Array, scale: Any, alpha: float, to_scale: Any, zero_point: int) -> Array:
-    above, below = (
-        Requantize(factor_of(x / to_scale), zero_point)(centred)
-        for x in (scale, scale * np.float32(alpha))
+def log_softmax(scale: float) -> LogSoftmax:
+    factor = factor_of(min(scale * 2**26, _ONE))
+    return LogSoftmax(exponentials(scale), factor, _radius(5, factor), 4)
+
+
+def wide_sigmoid(scale: float, is_tanh: bool) -> Sigmoid:
+    """Returns the function for an int16 input, with a multiplier of 15 bits."""
+    power = math.log2(scale) + 12
+    if abs(power - round(power)) < 1e-3 and round(power) in (0, is_tanh):
+        return Sigmoid(is_tanh, 3 << round(power))
+    shift = next((x for x in range(31) if scale * 12_288 * 2**x > 32_767 / 2), 31)
+    return Sigmoid(is_tanh, int(scale * 12_288 * 2**shift), shift)
+
+
+def _interpolated(function: Callable[[Array], Array], span: float, zero_point: int) -> Array:
+    """Returns 513 samples, each moved by half the error midway to the next, in single precision."""
+    first, last = (
+        np.float32(span)
+        / np.float32(65_535)
+        * (np.array([-32_768, 32_767], np.float32) - zero_point)
     )
-    return np.where(centred >= 0, above, below)
+    step, unit = (last - first) / np.float32(512), np.float32(2) / np.float32(65_535)
+    gain = np.float32(65_536) / (unit * np.float32(32_767) - unit * np.float32(-32_768))
+    places = first + np.arange(513, dtype=np.float32) * step
+    samples, middles = function(places) * gain, function(places[:-1] + step / 2) * gain
+    rounded = nearest(samples)
+    errors = nearest((samples[1:] + rounded[:-1].astype(np.float32)) / 2) - nearest(middles)
+    return np.asarray((rounded - np.append(nearest(errors / 2), 0)).clip(-32_768, 32_767))
+
+
+def wide_softmax(scale: float) -> WideSoftmax:
+    powers = _interpolated(in_float32(np.exp), 10, 32_767)
+    reciprocals = _interpolated(lambda x: 1 / (1 + x), 1, -32_768)
+    return WideSoftmax(factor_of(scale / (10 / 65_535)), powers, reciprocals)
+
+
+def in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Rounds a function correctly, as C's library nearly always does and NumPy's does not."""
+    return lambda x: function(x.astype(float)).astype(np.float32)
+
+
+def inverse_root_levels(centred: Array, factor: QuantizedMultiplier) -> Array:
+    """Tabulates 1 / sqrt(x) by five Newton steps. Where x is not positive, it is the greatest."""
+    values = np.maximum(centred, 2)
+    pairs = (29 - np.frexp(values)[1].astype(np.int64)) // 2
+    half, root = values << 2 * pairs - 2, np.full_like(values, 1 << 28)
+    for _ in range(5):
+        cube = np.minimum(high_product(high_product(root, root), root) << 6, _ONE)
+        root = high_product(3 << 27, root) - high_product(half, cube) << 3
+    fine = QuantizedMultiplier(high_product(root, _fraction(0.5**0.5)), 9 + pairs).times(1)
+    fine = np.where(centred == 1, 1 << 20, fine)
+    return np.where(centred > 0, factor._replace(exponent=factor.exponent - 20).times(fine), 255)
 
 
 def hard_swish_levels(centred: Array, scale: Any, to_scale: Any, zero_point: int) -> Array:

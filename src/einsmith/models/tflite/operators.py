@@ -1,213 +1,223 @@
-"""Lowers each supported TFLite operator to an operator of the graph."""
+"""Lowers each supported TFLite operator to operators of the graph."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from einsmith.ir.layouts import Shape
-from einsmith.models.graph import integer
-from einsmith.models.graph import operators as op
+from einsmith.models.graph import Tensor, integer
 from einsmith.models.graph.graphs import Operator
-from einsmith.models.graph.integer import (
-    CopyBlock,
-    QuantizedMultiplier,
-    Requantize,
-    WindowAxis,
-    steps_of,
+from einsmith.models.graph.integer import QuantizedMultiplier, Requantize, Rescale
+from einsmith.models.tflite import dequantized, functions, moves, products, state
+from einsmith.models.tflite.dequantized import table_of
+from einsmith.models.tflite.functions import nearest
+from einsmith.models.tflite.uses import (
+    BYTES,
+    INTEGERS,
+    LEVELS,
+    Dequantized,
+    OperatorUse,
+    Reader,
+    axes_of,
+    checked_factor,
+    range_of,
+    require,
 )
-from einsmith.models.tflite import functions
-from einsmith.models.tflite.uses import OperatorUse, checked_factor, require
 
 _MOST_CLASSES = 4095  # A softmax's sum has 12 whole bits.
-
-
-def _convolution(use: OperatorUse) -> Operator:
-    is_dense = use.kind == "FULLY_CONNECTED"
-    source = use.input() if is_dense else use.image()
-    weights, stored = use.constant(1, "INT8"), use.stored(1)
-    require(weights.ndim == (2 if is_dense else 4), f"its weights are {weights.shape}")
-    if is_dense:
-        rows, rest = divmod(source.size, weights.shape[1])
-        fits = not rest and use.output.size == rows * len(weights)
-        require(fits, f"weights of {weights.shape} do not fit its input and output")
-        require(not use.options.get("WeightsFormat"), "its weights are shuffled")
-        weights, groups, y, x = weights[:, None, None], 1, WindowAxis(rows, rows), WindowAxis(1, 1)
-    else:
-        weights = weights.swapaxes(0, 3) if use.kind == "DEPTHWISE_CONV_2D" else weights
-        groups, rest = divmod(source.shape[3], weights.shape[3])
-        require(not (rest or len(weights) % groups), f"weights of {stored.shape} do not fit")
-        y, x = use.window(source, weights.shape[1:3], len(weights))
-    bias = use.constant(2, "INT32").ravel() if use.has(2) else np.zeros(len(weights), np.int64)
-    scales = stored.scales
-    require(len(bias) == len(weights), "it has not one bias for each channel")
-    require(len(scales) in (1, len(weights)), "its weights have not one scale for each channel")
-    require((scales >= 0).all(), "its weights have a negative scale")
-    require(not stored.zero_points.any(), "its weights have a zero point")
-    # A dense layer with one scale multiplies in single precision.
-    precision = np.float32 if is_dense and len(scales) == 1 else np.float64
-    products = np.multiply(source.scale, scales, dtype=precision).astype(float)
-    requantize = use.requantize(np.broadcast_to(products / use.output.scale, len(weights)))
-    return integer.Int8Convolution(y, x, groups, weights, bias, source.zero_point, requantize)
+_ONE = QuantizedMultiplier(1 << 30, 1)
 
 
 def _pool(use: OperatorUse) -> Operator:
-    image = use.image()
-    taps = use.options.get("FilterHeight", 0), use.options.get("FilterWidth", 0)
-    y, x = use.window(image, taps, image.shape[3])
+    shape = use.images().shape
+    y, x = use.window(
+        shape, (use.options.get("FilterHeight", 0), use.options.get("FilterWidth", 0))
+    )
+    use.gives((shape[0], y.outputs, x.outputs, shape[3]))
     return integer.Pool("max" if use.kind == "MAX_POOL_2D" else "average", y, x, *use.limits())
-
-
-def _axes(given: Any, rank: int) -> list[int]:
-    axes = np.ravel(given).tolist()
-    require(all(-rank <= x < rank for x in axes), f"its input has no axes {axes!s:.40}")
-    return [x % rank for x in axes]
 
 
 def _reduce(use: OperatorUse) -> Operator:
     source = use.input()
-    axes = tuple(sorted(set(_axes(use.constant(1), len(source.shape)))))
+    axes = tuple(sorted(set(axes_of(use.constant(1), len(source.shape)))))
+    if use.kind.startswith("ARG"):
+        require(len(axes) == 1, "it has not exactly one axis")
+        if use.stored_output.type == "INT64":  # No position needs so many bits.
+            use.reading.file.tensors[use.outputs[0]] = use.stored_output._replace(type="INT32")
+        use.converted(("INT32",))
     use.gives(tuple(x for at, x in enumerate(source.shape) if at not in axes))
-    if use.kind == "REDUCE_MAX":
-        return integer.Reduce(axes)
+    if use.kind.startswith("ARG"):
+        return integer.ArgExtreme(axes[0], use.kind == "ARG_MIN")
+    if use.kind.startswith("REDUCE"):
+        return integer.Reduce(axes, is_least=use.kind == "REDUCE_MIN")
     multiplier, exponent = map(int, checked_factor(source.scale / use.output.scale))
     count = source.size // use.output.size
     if use.kind == "MEAN":
         gained = min(count.bit_length() - 1, 31 + exponent)
         multiplier, exponent = (multiplier << gained) // count, exponent - gained
-    require(count < 1 << 23, "its sum could overflow")
-    factor = QuantizedMultiplier(multiplier, exponent)
-    return integer.Reduce(axes, Requantize(factor, use.output.zero_point))
+    require(count << 8 * source.dtype.itemsize < 1 << 31, "its sum could overflow")
+    factor, output = QuantizedMultiplier(multiplier, exponent), use.output
+    return integer.Reduce(axes, Requantize(factor, output.zero_point, *range_of(output.dtype)))
 
 
 def _arithmetic(use: OperatorUse) -> Operator:
-    a, b = use.input(0), use.input(1)
+    a = use.input(0)
+    b, output = use.input(1, LEVELS if use.kind == "PRELU" else (a.dtype.name.upper(),)), use.output
     pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
     require(all(x == y or 1 in (x, y) for x, y in pairs), f"{a.shape} does not fit {b.shape}")
     use.gives(np.broadcast_shapes(a.shape, b.shape))
-    if use.kind == "MUL":
-        return integer.Arithmetic("*", (), use.requantize(a.scale * b.scale / use.output.scale))
-    common = 2 * max(a.scale, b.scale)
-    factors = checked_factor(a.scale / common), checked_factor(b.scale / common)
-    requantize = use.requantize(common / (2**20 * use.output.scale))
-    return integer.Arithmetic("+" if use.kind == "ADD" else "-", factors, requantize)
+    if use.kind in ("MINIMUM", "MAXIMUM"):
+        require(a.zero_point == b.zero_point, "its inputs differ in zero point")
+        unchanged = Requantize(_ONE, a.zero_point, *range_of(a.dtype))
+        return integer.Arithmetic("min" if use.kind == "MINIMUM" else "max", (), unchanged)
+    if use.kind in ("MUL", "PRELU"):
+        requantize = use.requantize(a.scale * b.scale / output.scale)
+        if use.kind == "MUL":
+            return integer.Arithmetic("*", (), requantize)
+        return integer.Arithmetic("prelu", (checked_factor(a.scale / output.scale),), requantize)
+    common, is_narrow = 2 * max(a.scale, b.scale), a.dtype == np.int8
+    factors = tuple(checked_factor(x.scale / common) for x in (a, b))
+    if use.kind == "SQUARED_DIFFERENCE":
+        gained = 7 * is_narrow
+        requantize = use.requantize(common**2 / (4**gained * output.scale))
+        return integer.Arithmetic("squared difference", factors, requantize, gained)
+    gained = 20 if is_narrow else 15
+    requantize = use.requantize(common / (2**gained * output.scale))
+    return integer.Arithmetic("+" if use.kind == "ADD" else "-", factors, requantize, gained)
 
 
-def _function(use: OperatorUse) -> Operator:
-    source, output = use.input(), use.output
+def _rescale(use: OperatorUse, source: Tensor, output: Tensor) -> Rescale:
+    scale, to_scale = np.float32(source.scale), np.float32(output.scale)
+    factor = negative = checked_factor(source.scale / output.scale)
+    zero, (low, high) = output.zero_point, range_of(output.dtype)
+    match use.kind:
+        case "LEAKY_RELU":
+            negative = checked_factor(source.scale * use.options.get("Alpha", 0) / output.scale)
+        case "ABS":
+            negative = factor._replace(multiplier=-factor.multiplier)
+        case "RELU":
+            low = zero
+        case "RELU6":  # TFLite Micro leaves it in the input's scale.
+            factor, negative, zero = _ONE, _ONE, source.zero_point
+            low, high = zero, min(high, zero + int(nearest(np.float32(6) / scale)))
+        case "RELU_N1_TO_1":
+            low, high = (
+                (nearest(np.array([-1, 1], np.float32) / to_scale) + zero).clip(low, high).tolist()
+            )
+    return Rescale(Requantize(factor, zero, low, high), negative)
+
+
+def _piecewise_linear(use: OperatorUse) -> Operator:
+    types = (*INTEGERS, "UINT8")
+    if use.kind == "QUANTIZE" and use.has(0) and (view := use.reading.floats.get(use.inputs[0])):
+        use.read, output = [view.source], use.converted(types)
+        require(view.source.size == output.size, "it changes the number of elements")
+        return dequantized.quantizing(view, output)
+    source = use.input(0, types if use.kind == "QUANTIZE" else LEVELS)
+    output = use.converted(types) if use.kind == "QUANTIZE" else use.output
     use.gives(source.shape)
-    centred = functions.LEVELS - source.zero_point
-    scale, to_scale, zero = np.float32(source.scale), np.float32(output.scale), output.zero_point
-    ratio = checked_factor(source.scale / output.scale)
+    layer = _rescale(use, source, output)
+    is_tabulated = source.dtype == output.dtype == np.int8
+    return table_of(layer(functions.LEVELS - source.zero_point), output) if is_tabulated else layer
+
+
+def _curve(use: OperatorUse) -> Operator:
+    source, output = use.input(0, LEVELS if use.kind in ("LOGISTIC", "TANH") else BYTES), use.output
+    use.gives(source.shape)
+    checked_factor(source.scale / output.scale)
+    if source.dtype == np.int16:
+        require(
+            source.scale < 4 and not source.zero_point, "its input's scale or zero point is odd"
+        )
+        return functions.wide_sigmoid(source.scale, use.kind == "TANH")
+    centred, zero = functions.LEVELS - source.zero_point, output.zero_point
+    scale, to_scale = np.float32(source.scale), np.float32(output.scale)
     match use.kind:
         case "LOGISTIC" | "TANH":
             levels = functions.sigmoid_levels(centred, source.scale, use.kind == "TANH")
-        case "LEAKY_RELU":
-            alpha = use.options.get("Alpha", 0.0)
-            checked_factor(abs(alpha) * source.scale / output.scale)
-            levels = functions.leaky_levels(centred, scale, alpha, to_scale, zero)
         case "HARD_SWISH":
             require(scale / to_scale < 128, "its output's scale is too fine")
             levels = functions.hard_swish_levels(centred, scale, to_scale, zero)
-        case "RELU":
-            levels = Requantize(functions.factor_of(scale / to_scale), zero, zero)(centred)
-        case "RELU6":  # TFLite Micro leaves it in the input's scale.
-            levels = centred.clip(0, functions.nearest(np.float32(6) / scale)) + source.zero_point
+        case "RSQRT":
+            factor = checked_factor(1 / float(np.sqrt(scale) * to_scale))
+            levels = functions.inverse_root_levels(centred, factor) + zero
         case _:
-            levels = Requantize(ratio, zero)(centred)
-    return op.Reshape() if (levels == functions.LEVELS).all() else integer.LookupTable(levels)
+            reals = dequantized.function_of(use)(dequantized.reals_of(Dequantized(source)))
+            levels = nearest(np.nan_to_num(reals * (1 / to_scale))) + zero
+    return table_of(levels.clip(-128, 127), output)
+
+
+def _rows(use: OperatorUse, source: Tensor, scale: float, zero_point: int) -> None:
+    """Checks an operator along the last axis, whose output has a fixed scale."""
+    use.gives(source.shape)
+    require(source.shape and source.shape[-1] <= _MOST_CLASSES, "it has not 1 to 4,095 classes")
+    is_usual = math.isclose(use.output.scale, scale, rel_tol=1e-3)
+    problem = f"its output has not the scale 1/{1 / scale:,.0f} and the zero point {zero_point}"
+    require(is_usual and use.output.zero_point == zero_point, problem)
 
 
 def _softmax(use: OperatorUse) -> Operator:
     source = use.input()
-    use.gives(source.shape)
     scale = use.options.get("Beta", 0.0) * source.scale
-    require(source.shape and source.shape[-1] <= _MOST_CLASSES, "it has not 1 to 4,095 classes")
     require(scale > 2**-26, "its beta is too small")
-    is_usual = use.output.zero_point == -128 and math.isclose(use.output.scale, 2**-8, rel_tol=1e-3)
-    require(is_usual, "its output is not in 256ths from -128")
+    if source.dtype == np.int16:
+        _rows(use, source, 2**-15, 0)
+        require(scale < 1, "its beta is too large")
+        return functions.wide_softmax(scale)
+    low, _ = range_of(use.converted(LEVELS).dtype)
+    _rows(use, source, -0.5 / low, low)
     return integer.Softmax(functions.exponentials(scale))
 
 
-def _reshape(use: OperatorUse) -> Operator:
-    require(use.input().size == use.output.size, "it changes the number of elements")
-    return op.Reshape()
+def _log_softmax(use: OperatorUse) -> Operator:
+    _rows(use, source := use.input(0, BYTES), 1 / 16, 127)
+    require(source.scale > 2**-26, f"its input has the scale {source.scale:g}")
+    return functions.log_softmax(source.scale)
 
 
-def _pad(use: OperatorUse) -> Operator:
-    source, widths = use.input(), use.constant(1)
-    is_sane = widths.shape == (len(source.shape), 2) and (widths >= 0).all()
-    require(is_sane, "its widths are not a pair of counts for each axis")
-    shape = tuple((widths.sum(axis=1) + source.shape).tolist())
-    use.gives(shape)
-    fill = int(use.constant(2, "INT8").flat[0]) if use.has(2) else use.output.zero_point
-    start = int(widths[:, 0] @ steps_of(shape))
-    block = CopyBlock(source.shape, 0, steps_of(source.shape), start, steps_of(shape))
-    return integer.Rearrange((block,), fill)
+def _normalise(use: OperatorUse) -> Operator:
+    _rows(use, use.input(0, BYTES), 1 / 128, 0)
+    return integer.NormaliseL2()
 
 
-def _concatenation(use: OperatorUse) -> Operator:
-    output, blocks, reached = use.output, [], 0
-    (axis,), steps = _axes(use.options.get("Axis", 0), len(output.shape)), steps_of(output.shape)
-    require(not use.options.get("FusedActivationFunction"), "it has a fused activation")
-    for part in map(use.input, range(use.count)):
-        wanted = (*output.shape[:axis], *part.shape[axis : axis + 1], *output.shape[axis + 1 :])
-        fits = part.shape == wanted and len(wanted) == len(steps)
-        require(fits, f"{part.shape} does not fit {output.shape}")
-        is_alike = (part.scale, part.zero_point) == (output.scale, output.zero_point)
-        require(is_alike, "its inputs differ from its output in scale or zero point")
-        blocks.append(CopyBlock(part.shape, 0, steps_of(part.shape), reached * steps[axis], steps))
-        reached += part.shape[axis]
-    require(reached == output.shape[axis], "its inputs do not add up to its output")
-    return integer.Rearrange(tuple(blocks))
-
-
-def _view(use: OperatorUse, shape: Shape, start: int, steps: list[int]) -> Operator:
-    use.gives(shape)
-    return integer.Rearrange((CopyBlock(shape, start, tuple(steps), 0, steps_of(shape)),))
-
-
-def _transpose(use: OperatorUse) -> Operator:
-    shape = use.input().shape
-    order = _axes(use.constant(1), len(shape))
-    require(sorted(order) == list(range(len(shape))), f"{order!s:.40} is no order of its axes")
-    return _view(use, tuple(shape[x] for x in order), 0, [steps_of(shape)[x] for x in order])
-
-
-def _slice(use: OperatorUse) -> Operator:
-    shape, is_strided, ranges = use.input().shape, use.kind == "STRIDED_SLICE", []
-    given = [use.constant(at).ravel().tolist() for at in range(1, 3 + is_strided)]
-    is_plain = not any(map(use.options.get, ("EllipsisMask", "NewAxisMask", "Offset")))
-    require(is_plain and {*map(len, given)} == {len(shape)}, "it has not a range for each axis")
-    for axis, (extent, start, end, *step) in enumerate(zip(shape, *given, strict=True)):
-        from_first, to_last, is_single = (
-            use.options.get(f"{x}Mask", 0) >> axis & 1 for x in ("Begin", "End", "ShrinkAxis")
-        )
-        require(step != [0], "it has a stride of zero")
-        if not is_strided:
-            end, to_last = start + end, end < 0
-        chosen = slice(None if from_first else start, None if to_last or is_single else end, *step)
-        ranges.append(range(extent)[chosen][: 1 if is_single else None])
-    pairs = list(zip(ranges, steps_of(shape), strict=True))
-    first = sum(x.start * step for x, step in pairs)
-    return _view(use, tuple(map(len, ranges)), first, [x.step * step for x, step in pairs])
-
-
-READERS: dict[str, Callable[[OperatorUse], Operator]] = {
+READERS: dict[str, Reader] = {
     kind: reader
     for reader, kinds in (
-        (_convolution, "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED"),
+        (products.read_convolution, "CONV_2D DEPTHWISE_CONV_2D"),
+        (products.read_dense, "FULLY_CONNECTED"),
+        (products.read_transposed_convolution, "TRANSPOSE_CONV"),
+        (products.read_matrix_product, "BATCH_MATMUL"),
         (_pool, "AVERAGE_POOL_2D MAX_POOL_2D"),
-        (_reduce, "MEAN SUM REDUCE_MAX"),
-        (_arithmetic, "ADD SUB MUL"),
-        (_function, "LOGISTIC TANH RELU RELU6 LEAKY_RELU HARD_SWISH QUANTIZE"),
+        (_reduce, "MEAN SUM REDUCE_MAX REDUCE_MIN ARG_MAX ARG_MIN"),
+        (_arithmetic, "ADD SUB MUL MINIMUM MAXIMUM SQUARED_DIFFERENCE PRELU"),
+        (_piecewise_linear, "QUANTIZE RELU RELU6 RELU_N1_TO_1 LEAKY_RELU ABS"),
+        (_curve, "LOGISTIC TANH HARD_SWISH RSQRT ELU EXP GELU LOG SQRT"),
         (_softmax, "SOFTMAX"),
-        (_reshape, "RESHAPE SQUEEZE EXPAND_DIMS"),
-        (_pad, "PAD PADV2"),
-        (_concatenation, "CONCATENATION"),
-        (_transpose, "TRANSPOSE"),
-        (_slice, "SLICE STRIDED_SLICE"),
+        (_log_softmax, "LOG_SOFTMAX"),
+        (_normalise, "L2_NORMALIZATION"),
+        (dequantized.read_dequantize, "DEQUANTIZE"),
+        (moves.read_reshape, "RESHAPE SQUEEZE EXPAND_DIMS"),
+        (moves.read_fill, "FILL ZEROS_LIKE"),
+        (moves.read_pad, "PAD PADV2"),
+        (moves.read_mirror_pad, "MIRROR_PAD"),
+        (moves.read_gather, "GATHER EMBEDDING_LOOKUP"),
+        (moves.read_concatenation, "CONCATENATION PACK"),
+        (moves.read_split, "SPLIT SPLIT_V UNPACK"),
+        (moves.read_transpose, "TRANSPOSE"),
+        (moves.read_reverse, "REVERSE_V2"),
+        (moves.read_broadcast, "BROADCAST_TO"),
+        (moves.read_tile, "TILE"),
+        (moves.read_slice, "SLICE STRIDED_SLICE"),
+        (moves.read_depth_to_space, "DEPTH_TO_SPACE SPACE_TO_DEPTH"),
+        (moves.read_nearest, "RESIZE_NEAREST_NEIGHBOR"),
+        (moves.read_bilinear, "RESIZE_BILINEAR"),
+        (moves.read_space_to_batch, "SPACE_TO_BATCH_ND"),
+        (moves.read_batch_to_space, "BATCH_TO_SPACE_ND"),
+        (state.read_handle, "VAR_HANDLE"),
+        (state.read_call_once, "CALL_ONCE"),
+        (state.read_variable, "READ_VARIABLE"),
+        (state.read_assignment, "ASSIGN_VARIABLE"),
+        (state.read_lstm, "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+        (state.read_svdf, "SVDF"),
     )
     for kind in kinds.split()
 }

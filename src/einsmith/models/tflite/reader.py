@@ -1,81 +1,139 @@
-"""Reads an int8 `.tflite` file as a graph, or raises one error that lists every obstacle."""
+"""Reads a quantised `.tflite` file as a graph, or raises one error that lists every obstacle."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from einsmith.models.graph import Graph, Node, Tensor
+from einsmith.models.graph import operators as op
+from einsmith.models.tflite.dequantized import read_float_operator
 from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, read_file
 from einsmith.models.tflite.operators import READERS
-from einsmith.models.tflite.uses import OperatorUse, UnsupportedError, as_levels, require
+from einsmith.models.tflite.uses import OperatorUse, Reading, UnsupportedError, require
 
-# Keras works out a reshape's target with these. The file also holds the answer.
-_SHAPE_ONLY = ("RESHAPE", "EXPAND_DIMS")
+# Keras works out these inputs, which only give a shape. The file also holds the answer.
+_SHAPE_INPUTS = {"RESHAPE": 1, "EXPAND_DIMS": 1, "BROADCAST_TO": 1}
+_SHAPE_INPUTS |= {"TRANSPOSE_CONV": 0, "FILL": 0, "ZEROS_LIKE": 0}
+_TAKE_FLOATS = ("DEQUANTIZE", "READ_VARIABLE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_PLACES_SHOWN = 6
 
 
 def is_tflite(path: Path) -> bool:
     return path.suffix.lower() in (".tflite", ".lite")
 
 
-def _integer_ends(file: TfliteFile, notes: list[str]) -> tuple[int, int]:
-    """Returns the input and the output, inside any conversion from and to floating point."""
-    (first,), (last,) = file.inputs, file.outputs
-    readers = [x for x in file.operations if first in x.inputs and x.kind != "SHAPE"]
-    writers = [x for x in file.operations if last in x.outputs]
-    match readers:
-        case [Operation("QUANTIZE", _, (inner,))] if file.tensors[first].type == "FLOAT32":
-            first = inner
-            notes.append("the file's input is float32; the C takes it after its QUANTIZE")
-    match writers:
-        case [Operation("DEQUANTIZE", (inner,))] if inner >= 0:
-            last = inner
-            notes.append("the file's output is float32; the C gives it before its DEQUANTIZE")
-    for role, index in (("input", first), ("output", last)):
-        if file.tensors[index].type == "UINT8":
-            notes.append(f"the file's {role} is uint8; the C's is int8, each element 128 less")
-    return first, last
+def _role(stem: str, at: int, ends: tuple[int, ...]) -> str:
+    return f"{stem} {at}" if ends[1:] else stem
 
 
-def _needed(file: TfliteFile, first: int, last: int) -> list[tuple[int, Operation]]:
-    wanted, kept = {last} - {first}, []
+def _integer_input(reading: Reading, index: int, role: str) -> int:
+    """Returns the tensor that the C takes, which comes after any conversion from floating point."""
+    file = reading.file
+    readers = [x for x in file.operations if index in x.inputs and x.kind != "SHAPE"]
+    match file.tensors[index].type, readers:
+        case "FLOAT32", [Operation("QUANTIZE" | "CAST" as kind, _, (inner,))]:
+            reading.notes.append(f"the file's {role} is float32; the C takes it after its {kind}")
+            file.tensors[inner] = file.tensors[inner]._replace(name=file.tensors[index].name)
+            index = inner
+    if file.tensors[index].type == "UINT8":
+        reading.notes.append(f"the file's {role} is uint8; the C's is int8, each element 128 less")
+    return index
+
+
+def _integer_output(reading: Reading, index: int, role: str) -> Tensor:
+    stored = reading.file.tensors[index]
+    require(index in reading.written or stored.values is not None, "nothing writes it")
+    if not (view := reading.floats.get(index)):
+        if stored.type == "UINT8":
+            reading.notes.append(
+                f"the file's {role} is uint8; the C's is int8, each element 128 less"
+            )
+        return reading.levels(index)
+    require(view.reals is None, "a float32 function comes after its DEQUANTIZE")
+    reading.notes.append(f"the file's {role} is float32; the C gives it before its DEQUANTIZE")
+    named = replace(view.source, name=stored.name, values=None)
+    reading.writers[named] = Node("RESHAPE", op.Reshape(), (view.source,), (named,), role)
+    return named
+
+
+def _needed(file: TfliteFile, given: set[int]) -> list[tuple[int, Operation]]:
+    wanted, kept = {*file.outputs} - given, []
     for at, operation in reversed(list(enumerate(file.operations))):
-        if wanted.intersection(operation.outputs):
+        if wanted.intersection(operation.outputs) or not operation.outputs:
             kept.append((at, operation))
-            wanted |= {*operation.inputs[: 1 if operation.kind in _SHAPE_ONLY else None]} - {first}
+            ignored = _SHAPE_INPUTS.get(operation.kind)
+            wanted |= {x for place, x in enumerate(operation.inputs) if place != ignored} - given
     return kept[::-1]
+
+
+def _read(use: OperatorUse) -> None:
+    stored = [use.reading.file.tensors[x] for x in use.outputs]
+    is_fresh = use.reading.written.isdisjoint(use.outputs) and len({*use.outputs}) == len(stored)
+    require(is_fresh and all(x.values is None for x in stored), "its output already has a value")
+    is_float = any(x.type == "FLOAT32" for x in stored) and use.kind not in _TAKE_FLOATS
+    if is_float and (use.kind in READERS or any(x in use.reading.floats for x in use.inputs)):
+        read_float_operator(use)
+        return
+    require(use.kind in READERS, "this operator is not supported")
+    if operator := READERS[use.kind](use):
+        use.add(operator, use.read, use.output)
+
+
+def _live(reading: Reading, graph: Graph) -> tuple[Node, ...]:
+    wanted, kept = set(graph.results), []
+    for node in reversed(dict.fromkeys(reading.writers.values())):
+        if wanted.intersection(node.outputs):
+            kept.append(node)
+            wanted.update(node.inputs)
+    return tuple(kept[::-1])
+
+
+def _refusal(path: Path, obstacles: dict[tuple[str, str], list[str]]) -> ValueError:
+    lines = []
+    for (kind, problem), places in obstacles.items():
+        more = f" and {len(places) - _PLACES_SHOWN:,} more" * (len(places) > _PLACES_SHOWN)
+        listed = f"{', '.join(places[:_PLACES_SHOWN])}{more}"
+        where = f"node{'s' * (len(places) > 1)} {listed}, {kind}" if kind else listed
+        lines.append(f"\n  {where}: {problem}")
+    is_float = any("float32" in problem for _, problem in obstacles)
+    advice = "\nconvert it with full integer quantisation, to int8" * is_float
+    return ValueError(f"{path} cannot be compiled:{''.join(lines)}{advice}")
 
 
 def read_tflite(path: Path, notes: list[str]) -> Graph:
     file = read_file(path)
-    if (len(file.inputs), len(file.outputs)) != (1, 1):
-        counts = f"{len(file.inputs)} and {len(file.outputs)}"
-        raise ValueError(f"{path}: a model needs one input and one output, not {counts}")
-    first, last = _integer_ends(file, notes)
-    tensors: dict[int, Tensor] = {}
-    nodes, problems, written = [], [], {first}
-    for at, operation in _needed(file, first, last):
-        use = OperatorUse(file, operation, tensors)
+    if not (file.inputs and file.outputs):
+        raise ValueError(f"{path} has no {'output' if file.inputs else 'input'}")
+    reading, inputs, outputs = Reading(file, notes), [], []
+    obstacles: dict[tuple[str, str], list[str]] = defaultdict(list)
+
+    @contextmanager
+    def noting(place: str, kind: str = "") -> Iterator[None]:
         try:
-            require(operation.kind in READERS, "this operator is not supported")
-            with np.errstate(over="ignore"):
-                operator = READERS[operation.kind](use)
-            ready = [tensors.get(x) for x in operation.inputs if x in written]
-            require(all(x in ready or x.values is not None for x in use.read), "it runs too early")
-            is_fresh = written.isdisjoint(operation.outputs) and use.output.values is None
-            require(is_fresh, "its output already has a value")
-            place = f"node {at}"
-            nodes.append(Node(operation.kind, operator, tuple(use.read), (use.output,), place))
+            with np.errstate(all="ignore"):
+                yield
         except UnsupportedError as error:
-            problems.append(f"\n  node {at}, {operation.kind}: {error}")
-        written.update(operation.outputs)
-    if problems:
-        is_float = file.tensors[first].type == "FLOAT32"
-        advice = "\nconvert it with full integer quantisation, to int8" * is_float
-        count = f"{len(problems)} node{'s' * (len(problems) > 1)}"
-        raise ValueError(f"{path} has {count} that cannot be compiled:{''.join(problems)}{advice}")
-    try:
-        ends = [tensors.setdefault(x, as_levels(file.tensors[x], True)) for x in (first, last)]
-        require(last in written and ends[0].values is None, "its input does not reach its output")
-    except UnsupportedError as error:
-        raise ValueError(f"{path}: {error}") from None
-    return Graph((ends[0],), tuple(nodes), (ends[1],))
+            obstacles[kind, str(error)].append(place)
+
+    for at, index in enumerate(file.inputs):
+        with noting(role := _role("input", at, file.inputs)):
+            index = _integer_input(reading, index, role)
+            is_free = index not in reading.written and file.tensors[index].values is None
+            reading.written.add(index)
+            require(is_free, "it already has a value")
+            inputs.append(reading.levels(index))
+    for at, operation in _needed(file, reading.written):
+        with noting(str(at), operation.kind):
+            _read(OperatorUse(reading, operation, f"node {at}"))
+        reading.written.update(operation.outputs)
+    for at, index in enumerate(file.outputs):
+        with noting(role := _role("output", at, file.outputs)):
+            outputs.append(_integer_output(reading, index, role))
+    if obstacles:
+        raise _refusal(path, obstacles)
+    graph = Graph(tuple(inputs), (), tuple(outputs), tuple(reading.state.values()))
+    return replace(graph, nodes=_live(reading, graph))
