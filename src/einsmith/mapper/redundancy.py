@@ -16,11 +16,14 @@ MAX_BAND_SHAPES = 8
 _MAX_BANDS = 1024
 
 
-def without_copies(product: Contraction) -> tuple[Statement, Sizes]:
-    """Splits each index along which a factor repeats, and drops the repeating part from it."""
+def copied_digits(product: Contraction) -> tuple[dict[str, list[tuple[str, set[str]]]], Sizes]:
+    """Splits each index along which a factor repeats into digits, the highest first.
+
+    Each digit is paired with the factors that repeat along it. The sizes include the digits'.
+    """
     statement, sizes = product.statement, dict(product.sizes)
     if not all(x.index for y in (*statement.reads, statement.output) for x in y.subscripts):
-        return statement, sizes
+        return {}, sizes
     along: dict[str, dict[str, Repeats]] = {}
     for factor in statement.factors:
         axes = by_axis(product.repeats.get(factor.tensor, ()), product.shapes[factor.tensor])
@@ -28,7 +31,6 @@ def without_copies(product: Contraction) -> tuple[Statement, Sizes]:
             is_diagonal = factor.subscripts.count(subscript) > 1
             along.setdefault(str(subscript), {})[factor.tensor] = () if is_diagonal else repeats
     spare = (name for at in count(1) if (name := f"r{at}") not in product.sizes)
-    # Each digit is paired with the factors that drop it.
     digits: dict[str, list[tuple[str, set[str]]]] = {}
     for index, factors in along.items():
         bounds = sorted({1, sizes[index], *(x for y in factors.values() for z in y for x in z)})
@@ -42,13 +44,21 @@ def without_copies(product: Contraction) -> tuple[Statement, Sizes]:
             names = [index, *(next(spare) for _ in spans[1:])]
             sizes |= {name: high // low for name, (low, high) in zip(names, spans, strict=True)}
             digits[index] = list(zip(names, copies, strict=True))
+    return digits, sizes
+
+
+def without_copies(product: Contraction) -> tuple[Statement, Sizes]:
+    """Drops from each factor the digits along which it repeats."""
+    digits, sizes = copied_digits(product)
+    if not digits:
+        return product.statement, sizes
 
     def split(access: Access) -> Access:
         own = (y for x in map(str, access.subscripts) for y in digits.get(x, [(x, set())]))
         names = (name for name, dropping in own if access.tensor not in dropping)
         return replace(access, subscripts=tuple(map(Affine.of, names)))
 
-    return map_accesses(statement, split), sizes
+    return map_accesses(product.statement, split), sizes
 
 
 class Band(NamedTuple):

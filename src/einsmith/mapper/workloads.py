@@ -14,11 +14,12 @@ from einsmith.frontends.convolution import whole_number
 from einsmith.frontends.documents import check_known, read_document, unknown
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.problem import check_sizes, make_problem
+from einsmith.frontends.workload import Workload
 from einsmith.ir import Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.mapper.redundancy import Band, cuts_into_bands, without_copies
 from einsmith.mapper.timeloop.problems import read_timeloop_problem
-from einsmith.models.graph import Contraction, Opaque, walk
+from einsmith.models.graph import Contraction, Graph, Node, Opaque, walk
 from einsmith.models.graph.redundancy import Mask
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import numbered, split_into_pairs
@@ -26,6 +27,20 @@ from einsmith.planning.rewriting import substituted
 
 _BERT_SIZES = ("embedding", "sequence", "heads", "feed_forward")
 _BERTS = {"bert_base": (768, 1024, 12, 3072), "bert_large": (1024, 4096, 16, 4096)}
+# Fusion needs to know what lies between the products.
+_ENCODER = """
+    K[h,d,j] = sum(wk[h,d,e] * x[e,j])
+    V[h,d,j] = sum(wv[h,d,e] * x[e,j])
+    Q[h,d,i] = sum(wq[h,d,e] * x[e,i])
+    KTQ[h,j,i] = sum(K[h,d,j] * Q[h,d,i])
+    total[h,i] = logsumexp(KTQ[h,j,i])
+    VScores[h,d,i] = sum(V[h,d,j] * exp(KTQ[h,j,i] - total[h,i]))
+    Out[e,i] = sum(wo[e,h,d] * VScores[h,d,i]) + x[e,i]
+    mean[i] = sum(Out[e,i])
+    normal[e,i] = Out[e,i] - mean[i]
+    FF1[f,i] = sum(w1[f,e] * normal[e,i])
+    FF2[e,i] = sum(w2[e,f] * gelu(FF1[f,i])) + normal[e,i]
+"""
 _NETWORKS = ("vgg16", "resnet18")
 _VARIANTS = ("vgg16:L3+", "resnet18:L10", "resnet18:L1+", "resnet18:L3+")
 _INPUTS_SHOWN = 4
@@ -44,6 +59,7 @@ class NetworkLayer:
     masked_indices: tuple[str, ...] = ()  # These are a query's index and a key's.
     macs: int | None = None  # In a band, the mask leaves this many.
     as_written: "NetworkLayer | None" = None  # It is set if the model multiplies copies.
+    origin: Node | Statement | None = None  # This part of its list's `source` does the work.
 
     def cuts(self) -> list[list["NetworkLayer"]]:
         """Returns the ways to run it: whole, or if it has a mask, in bands of queries."""
@@ -67,6 +83,7 @@ class LayerList:
     is_list: bool = True  # A list is reported as one, even if it has a single layer.
     # This is Timeloop's problem, which its other files may refer to.
     context: dict[str, Any] = field(default_factory=dict)
+    source: Graph | Workload | None = None  # It says how the layers are connected.
 
     def note(self, text: str) -> None:
         self.notes += [text] * (text not in self.notes)
@@ -110,6 +127,7 @@ class LayerList:
             return
         workload = problem.workload(FLOAT32)
         statements, sizes = workload.program.statements, workload.sizes
+        self.source = None if self.is_list else workload
         has_products = any(statement.terms for statement in statements)
         for statement in statements:
             output = statement.output
@@ -124,7 +142,8 @@ class LayerList:
             adds = statement.accumulates and all(x.index for x in output.subscripts)
             # An earlier sum that this one is added to is where its outputs start.
             adds |= has_products and any(x.tensor not in workload.inputs for x in statement.extras)
-            self.add(NetworkLayer(label or output.tensor, statement, sizes, bias=adds))
+            label = label or output.tensor
+            self.add(NetworkLayer(label, statement, sizes, bias=adds, origin=statement))
 
     def add_cases(self, cases: Iterable[Case]) -> "LayerList":
         for name, problem in cases:
@@ -132,7 +151,9 @@ class LayerList:
         return self
 
 
-def read_network(problem: Any, sizes: Any, which: str | None = None) -> LayerList:
+def read_network(
+    problem: Any, sizes: Any, which: str | None = None, is_fused: bool = False
+) -> LayerList:
     if not isinstance(problem, str | Path):
         raise TypeError(f"the problem must be text or a path, not {type(problem).__name__}")
     check_sizes(sizes)
@@ -145,7 +166,7 @@ def read_network(problem: Any, sizes: Any, which: str | None = None) -> LayerLis
     elif suffix in (".yaml", ".yml", ".json"):
         network = _from_document(Path(text), sizes)
     elif key in ("bert", *_BERTS):
-        network = _bert(key, sizes)
+        network = _bert(key, sizes, is_fused)
     elif key and text.lower().partition(":")[0] in _NETWORKS:
         network = _from_list(text, key, sizes)
     elif not sizes and key not in _named() and (logged := driver_cases(text)):
@@ -211,7 +232,7 @@ def _from_list(text: str, key: str, sizes: Mapping[str, int]) -> LayerList:
     return network
 
 
-def _bert(name: str, given: Mapping[str, int]) -> LayerList:
+def _bert(name: str, given: Mapping[str, int], is_fused: bool) -> LayerList:
     sizes = dict(zip(_BERT_SIZES, _BERTS.get(name, _BERTS["bert_base"]), strict=True))
     spelled = {_plain(key).replace("feedforward", "feed_forward"): n for key, n in given.items()}
     for key, size in spelled.items():
@@ -223,6 +244,13 @@ def _bert(name: str, given: Mapping[str, int]) -> LayerList:
     if embedding % heads:
         raise ValueError(f"heads={heads} does not divide embedding={embedding}")
     network = LayerList(" ".join([name, *(f"{key}={size}" for key, size in sizes.items())]))
+    network.note("This is one encoder block.")
+    if is_fused:
+        extents = {"e": embedding, "i": sequence, "j": sequence}
+        extents |= {"h": heads, "d": embedding // heads, "f": hidden}
+        network.is_list = False
+        network.add_problem("", presets.problem_in(_ENCODER, extents, None))
+        return network
     for layer, m, k, count in (
         ("KQV", 3 * embedding, embedding, 1),
         ("KTQ", sequence, embedding // heads, heads),
@@ -233,7 +261,6 @@ def _bert(name: str, given: Mapping[str, int]) -> LayerList:
     ):
         workload = make_problem("mk,kn->mn", {"m": m, "k": k, "n": sequence}).workload(FLOAT32)
         network.add(NetworkLayer(layer, workload.program.statements[0], workload.sizes, count))
-    network.note("This is one encoder block.")
     return network
 
 
@@ -241,7 +268,7 @@ def _from_onnx(path: Path, sizes: Mapping[str, int]) -> LayerList:
     from einsmith.models.onnx import read_onnx
 
     network, notes = LayerList(str(path)), list[str]()
-    graph = read_onnx(path, sizes, notes)
+    graph = network.source = read_onnx(path, sizes, notes)
     shapes = [f"{x.name}{list(x.shape)}" for x in graph.inputs[:_INPUTS_SHOWN]]
     network.note(
         f"The model takes {', '.join(shapes)}{', and more' * bool(graph.inputs[_INPUTS_SHOWN:])}."
@@ -249,7 +276,7 @@ def _from_onnx(path: Path, sizes: Mapping[str, int]) -> LayerList:
     for node, count in walk(graph):
         operator = node.operator
         if isinstance(operator, Contraction) and operator.multiply_adds and count:
-            network.add(_layer_of(node.name, operator, count))
+            network.add(replace(_layer_of(node.name, operator, count), origin=node))
         elif not node.bodies:
             known = operator if isinstance(operator, Opaque) else Opaque(type(operator).__name__)
             network.skipped.append(

@@ -9,6 +9,7 @@ from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph.redundancy import Mask, Repeats
+from einsmith.models.graph.views import InputView
 
 
 @dataclass(frozen=True)
@@ -142,3 +143,4 @@ class Opaque:
 
     kind: str  # The model's file calls it this.
     reason: str = ""  # It is set where only this use of the operator is the trouble.
+    views: tuple[InputView, ...] = ()  # They are its first inputs'. It needs any others whole.

@@ -32,6 +32,7 @@ from einsmith.models.onnx.values import (
     tensor_type,
     typed,
 )
+from einsmith.models.onnx.views import with_views
 
 NameScope = ChainMap[str, OnnxValue]
 
@@ -67,7 +68,8 @@ class Reader:
             return None if proto is None else loaded(tensor.name, proto, self._folder)
 
         masks = Masks(self._steps, graph.outputs, load)
-        nodes = tuple(masks.applied_to(with_repeats(graph.nodes, self._steps)))
+        nodes = masks.applied_to(with_repeats(graph.nodes, self._steps))
+        nodes = tuple(with_views(nodes, self._steps))
         notes += masks.notes
         return replace(graph, nodes=nodes)
 
