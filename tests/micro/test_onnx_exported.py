@@ -101,15 +101,6 @@ def test_labels_that_are_text_give_their_position(tmp_path):
         assert "0 for '*/ versicolor', 1 for 'setosa', 2 for 'virginica'" in str(model)
 
 
-def test_a_forest_is_refused_for_its_trees_alone(tmp_path):
-    from sklearn.ensemble import RandomForestClassifier
-
-    (x, y), _ = exported.halves("iris")
-    exported.export_pipeline([RandomForestClassifier(2)], x, y, tmp_path / "forest.onnx")
-    with pytest.raises(ValueError, match=r"1 node cannot be quantised:\n.*\(TreeEnsemble\w+\)"):
-        es.quantize(tmp_path / "forest.onnx", calibrate=x)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["avr", "cortex-m0", "cortex-m4"])
 @pytest.mark.parametrize("name", ["cnn", "branches", "lstm", "scaled mlp", "wine mlp"])

@@ -77,7 +77,7 @@ def _input_notes(build: CalibratedBuild, baseline: Baseline, loss: Loss) -> list
 
 
 def accuracy_of(
-    build: CalibratedBuild,
+    build: Build,
     linked: Sequence[Path],
     datasets: Sequence[Dataset],
     baseline: Baseline,
@@ -96,7 +96,7 @@ def accuracy_of(
                 "in this machine's C compiler"
             )
     found = build.reals_of(run(build.levels_of(scored.inputs)))
-    if (loss := baseline.loss(found)).figure > _NOTABLE:
+    if (loss := baseline.loss(found)).figure > _NOTABLE and isinstance(build, CalibratedBuild):
         notes += _input_notes(build, baseline, loss)
     facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}
     facts |= dict.fromkeys(_MEASURES) | {"error": loss.error, "worst_output": loss.output}

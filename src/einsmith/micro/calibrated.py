@@ -28,6 +28,7 @@ from einsmith.models.data.datasets import Classes, Dataset, read_dataset
 from einsmith.models.graph import Graph
 from einsmith.models.onnx import read_runnable_onnx
 from einsmith.models.seedot.files import read_seedot
+from einsmith.models.tflite.reader import is_tflite
 
 if TYPE_CHECKING:
     from einsmith.micro.checking import FileCheck
@@ -81,7 +82,7 @@ def _count_labels(program: LoopProgram) -> int:
 
 def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]) -> FloatModel:
     notes: list[str] = []
-    if path.suffix.lower() != ".onnx":
+    if path.suffix.lower() != ".onnx" and not is_tflite(path):
         graph, classes, check = read_seedot(path, clip_tanh), None, None
     elif clip_tanh or linked:
         raise ValueError(f"{'--clip-tanh' if clip_tanh else '--link'} is for SeeDot programs")

@@ -15,17 +15,19 @@ from einsmith.export.folder import Destination
 from einsmith.export.names import check_name
 from einsmith.ir.dtypes import Array
 from einsmith.micro.builds import Build
-from einsmith.micro.calibrated import compile_calibrated, read_model
+from einsmith.micro.calibrated import FloatModel, compile_calibrated, read_model
 from einsmith.micro.chips import CodeOptions, chip_named
-from einsmith.micro.prequantized import compile_tflite
+from einsmith.micro.prequantized import compile_prequantized
 from einsmith.micro.printing.package import self_test, sketch
 from einsmith.micro.program.evaluate import Memory
 from einsmith.micro.program.values import FlatArray, signed_range, split_rows, to_reals, total_size
 from einsmith.micro.report import report_text
+from einsmith.micro.trees.compiling import compile_trees, tree_datasets
 from einsmith.micro.widths import BuildLimits
 from einsmith.models.data.columns import ColumnChoice, check_order
 from einsmith.models.data.tables import as_numbers
-from einsmith.models.tflite.reader import is_tflite
+from einsmith.models.files import read_prequantized
+from einsmith.models.onnx import read_tree_onnx
 
 PathName: TypeAlias = "str | os.PathLike[str]"
 
@@ -170,7 +172,7 @@ def quantize(
     in_place: bool = False,
     label: str | int | Sequence[str | int] | None = None,
 ) -> QuantizedModel:
-    """Compiles an ONNX model, a SeeDot program, or a ProtoNN or Bonsai folder, to integer C.
+    """Compiles an ONNX or TFLite model, a SeeDot program, or a trainer's folder, to integer C.
 
     `calibrate` sets the scales, and `test` is only scored. Each is a file, an array whose rows may
     start with a label, a data frame, or a pair of inputs and labels. `label` names the label's
@@ -179,7 +181,7 @@ def quantize(
     If over 5% of the labels would differ, or an output's error pass 10% of its spread, the tensors
     that cause it are widened. If that fails, it raises ValueError. `max_loss` sets another limit.
 
-    An int8 `.tflite` file has its own scales, so it takes neither `calibrate` nor `bits`.
+    A file that is already quantised has its own scales, so it takes neither `calibrate` nor `bits`.
 
     `in_place` puts the input and the output in the model's own memory, where later layers reuse
     their bytes.
@@ -201,17 +203,24 @@ def quantize(
     labels = [] if label is None else [str(x) for x in np.ravel(label)]
     inputs = _files_among(model, calibrate, test, *linked)
 
-    if is_tflite(Path(model)):
+    notes: list[str] = []
+    if graph := read_prequantized(Path(model), notes):
         needless = {"--calibrate": calibrate is not None, f"--bits {bits}": bits not in (8, None)}
         needless |= {"--clip-tanh": clip_tanh, "--link": bool(linked)}
         needless |= {"--max-loss": max_loss is not None}
         if given := " or ".join(x for x, is_given in needless.items() if is_given):
             raise ValueError(f"{Path(model)} has its own 8-bit scales, so it takes no {given}")
-        compiled = compile_tflite(Path(model), options, test, labels, limits)
+        compiled = compile_prequantized(Path(model), graph, options, test, labels, limits, notes)
         return QuantizedModel(*compiled, [], inputs)
-    source = read_model(Path(model), scores, clip_tanh, linked)
+    is_onnx = Path(model).suffix.lower() == ".onnx" and not (clip_tanh or linked)
+    trees = read_tree_onnx(Path(model), scores, notes) if is_onnx else None
+    source = trees or read_model(Path(model), scores, clip_tanh, linked)
     if calibrate is None:
         raise ValueError(f"{model} needs rows of data to set its scales: pass --calibrate")
+    if not isinstance(source, FloatModel):
+        datasets = tree_datasets(source, calibrate, test, labels, notes)
+        compiled = compile_trees(source, datasets, bits or 16, options, limits, notes)
+        return QuantizedModel(*compiled, [], inputs, datasets[0].columns)
     # The products are small, and on a busy machine BLAS's threads make them three times slower.
     with threadpool_limits(1, "blas"):
         datasets = source.datasets(calibrate, test, labels)

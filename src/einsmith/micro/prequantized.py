@@ -4,24 +4,43 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from einsmith.ir.dtypes import Array
 from einsmith.micro.accuracy import accuracy_by_answers
 from einsmith.micro.builds import Build
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.layers.schedule import schedule
 from einsmith.micro.printing.package import check_fits
-from einsmith.micro.program.values import total_size
+from einsmith.micro.program.values import FlatArray, total_size
 from einsmith.micro.report import report_on
 from einsmith.micro.widths import BuildLimits
 from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import read_dataset
-from einsmith.models.tflite.reader import read_tflite
+from einsmith.models.graph import Graph
+from einsmith.models.tflite.reader import is_tflite
 
 
-def compile_tflite(
-    path: Path, options: CodeOptions, test: Any, labels: Sequence[str], limits: BuildLimits
+class _OnnxBuild(Build):
+    def _rounded(self, reals: Array, port: FlatArray) -> Array:
+        """Rounds as QuantizeLinear does: in single precision, with halves to even."""
+        with np.errstate(over="ignore"):
+            steps = np.rint(reals.astype(np.float32) / np.float32(port.scale))
+        return np.asarray(np.clip(steps + port.zero_point, *port.bounds), np.int64)
+
+
+def compile_prequantized(
+    path: Path,
+    graph: Graph,
+    options: CodeOptions,
+    test: Any,
+    labels: Sequence[str],
+    limits: BuildLimits,
+    notes: list[str],
 ) -> tuple[Build, dict[str, Any]]:
-    notes: list[str] = []
-    build = Build(schedule(read_tflite(path, notes), options.chip, notes), options)
+    build = (Build if is_tflite(path) else _OnnxBuild)(
+        schedule(graph, options.chip, notes), options
+    )
     check_fits(build.unit)
     inputs, outputs = map(total_size, (build.program.inputs, build.program.outputs))
     wanted = DataRequirements(inputs, outputs, labels=labels, predict=build.on_reals)

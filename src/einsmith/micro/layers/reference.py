@@ -7,6 +7,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Node, integer
+from einsmith.models.graph.forests import Forest
 from einsmith.models.graph.integer import (
     WindowAxis,
     high_product,
@@ -69,6 +70,8 @@ def result_of(node: Node, inputs: list[Array]) -> Array:
     match layer := node.operator:
         case integer.Int8Convolution():
             return _convolution(layer, first)
+        case Forest():
+            return layer(first)
         case integer.Pool():
             return _pool(layer, first)
         case integer.Softmax():

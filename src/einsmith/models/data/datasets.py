@@ -11,6 +11,8 @@ from einsmith.ir.dtypes import Array
 from einsmith.models.data.columns import ColumnChoice, ColumnChooser, DataRequirements, check_order
 from einsmith.models.data.tables import Table, as_numbers, frame_table, read_table
 
+_NAMES_SHOWN = 40
+
 
 class Dataset(NamedTuple):
     source: str
@@ -25,6 +27,13 @@ class Classes(NamedTuple):
     labels: tuple[int, ...]  # There is one for each score, or two for a lone score.
     sign: int = 1  # It is -1 if the least score wins.
     names: tuple[str, ...] = ()  # Where the model's labels are text, these name 0, 1 and so on.
+
+    @property
+    def notes(self) -> list[str]:
+        """Returns a note on which number stands for which name, if the labels are text."""
+        shown = [f"{at} for {x!r:.80}" for at, x in enumerate(self.names[:_NAMES_SHOWN])]
+        more = ", and so on" * (len(self.names) > _NAMES_SHOWN)
+        return [f"the labels are text, so the output is {', '.join(shown)}{more}"] if shown else []
 
     def chosen(self, scores: Array) -> Array:
         ranked = self.sign * scores

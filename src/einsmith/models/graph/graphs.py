@@ -11,6 +11,7 @@ from einsmith.ir.dtypes import FLOAT32, Array, DType
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import integer
 from einsmith.models.graph import operators as op
+from einsmith.models.graph.forests import Forest
 
 INT: DType = np.dtype(np.int32)
 
@@ -154,6 +155,7 @@ Operator: TypeAlias = (
     | op.UserCall
     | op.Opaque
     | integer.Int8Operator
+    | Forest
     | GraphLoop
     | GraphSum
     | Branch

@@ -12,8 +12,9 @@ from einsmith.models.tflite.reader import is_tflite
 
 if TYPE_CHECKING:
     from einsmith.models.onnx.runnable import Runnable
+    from einsmith.models.onnx.trees.reader import TreeModel
 
-__all__ = ["read_onnx", "read_quantized_onnx", "read_runnable_onnx"]
+__all__ = ["read_onnx", "read_quantized_onnx", "read_runnable_onnx", "read_tree_onnx"]
 
 
 def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None = None) -> Graph:
@@ -65,6 +66,21 @@ def read_quantized_onnx(path: Path, notes: list[str]) -> Graph | None:
     try:
         to_qdq(model, notes)
         return QuantizedReader(model, path.parent).read_quantized(notes)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_tree_onnx(path: Path, wants_scores: bool, notes: list[str]) -> "TreeModel | None":
+    """Returns the model as one forest, or None if it has no decision trees."""
+    _require_onnx(path)
+    from einsmith.models.onnx.loading import load_model
+    from einsmith.models.onnx.trees.reader import ENSEMBLES, TreeReader
+
+    model = load_model(path, with_weights=True)
+    if not any(x.op_type in ENSEMBLES for x in model.graph.node):
+        return None
+    try:
+        return TreeReader(model, path.parent).read_trees(wants_scores, notes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

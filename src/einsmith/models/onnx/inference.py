@@ -1,7 +1,9 @@
 """Infers the types of one node's outputs, and their values where they are shape arithmetic."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx
@@ -156,20 +158,24 @@ def fold(
     for shape in map(shape_in, () if call.kind in _SELECTIONS else types):
         if UNKNOWN in shape or math.prod(shape) > most_elements:
             return None
-    arrays = evaluate(call, feeds)
+    arrays = evaluator_of(call)(feeds)
     return arrays if all(array.dtype.kind in kinds for array in arrays) else None
 
 
-def evaluate(call: OnnxCall, feeds: Mapping[str, "Array | None"]) -> list[Array]:
-    """Runs one node in `onnx.reference`."""
+def evaluator_of(call: OnnxCall) -> Callable[[Mapping[str, Any]], list[Array]]:
+    """Returns a function that runs one node in `onnx.reference`."""
     outputs = [onnx.ValueInfoProto(name=name) for name in call.proto.output]
     graph = onnx.GraphProto(node=[call.proto], output=outputs)
-    try:
-        with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(graph, opsets=dict(call.opsets)).run(None, dict(feeds))
-    except Exception as error:  # The evaluator passes on whatever NumPy raises.
-        raise ValueError(f"it cannot be evaluated: {error!s:.200}") from None
-    return [np.asarray(result) for result in results]
+    evaluator = cache(lambda: ReferenceEvaluator(graph, opsets=dict(call.opsets)))
+
+    def evaluate(feeds: Mapping[str, Any]) -> list[Array]:
+        try:
+            with np.errstate(all="ignore"):
+                return list(map(np.asarray, evaluator().run(None, dict(feeds))))
+        except Exception as error:  # The evaluator passes on whatever NumPy raises.
+            raise ValueError(f"it cannot be evaluated: {error!s:.200}") from None
+
+    return evaluate
 
 
 def _elements(kind: str, position: int, value: OnnxValue) -> "Array | None":

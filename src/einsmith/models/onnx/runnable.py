@@ -30,8 +30,6 @@ from einsmith.models.onnx.values import (
 
 MAX_CONSTANT_ELEMENTS = 1 << 26  # This limits all the constants together.
 
-_NAMES_SHOWN = 40
-
 
 class LoweredNode(NamedTuple):
     """A node of the file that was lowered, and its outputs."""
@@ -79,10 +77,8 @@ class RunnableReader(Reader):
             classes = Classes(values, label.sign, label.names)
             if wants_scores:
                 result = chosen(self._build, label.scores, label.scores)
-            elif label.names:
-                shown = (f"{at} for {x!r:.80}" for at, x in enumerate(label.names[:_NAMES_SHOWN]))
-                more = ", and so on" * (len(label.names) > _NAMES_SHOWN)
-                notes.append(f"the labels are text, so the output is {', '.join(shown)}{more}")
+            else:
+                notes += classes.notes
         nodes, needed = needed_for(result, self._nodes)
         refuse_opaque(nodes)
         inputs = tuple(x for x in whole.inputs if x in needed)

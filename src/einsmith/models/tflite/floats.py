@@ -291,7 +291,8 @@ def _translated(file: TfliteFile, at: int, operation: Operation) -> onnx.GraphPr
 
 def as_onnx(file: TfliteFile) -> onnx.ModelProto:
     """Returns the model, or raises one error that lists every operator that has no translation."""
-    graph, wanted, problems = onnx.GraphProto(), {f"tensor {x}" for x in file.outputs}, []
+    graph, wanted = onnx.GraphProto(), {f"tensor {x}" for x in file.outputs}
+    problems: list[str] = []
     for at, operation in reversed(list(enumerate(file.operations))):
         if wanted.isdisjoint(f"tensor {x}" for x in operation.outputs):
             continue

@@ -13,6 +13,7 @@ from einsmith.models.onnx.lowerings import (
     arithmetic,
     classifiers,
     enlarging,
+    kernel_machines,
     layers,
     movement,
     recurrence,
@@ -46,6 +47,7 @@ INTEGER_LOWERINGS: dict[str, OperatorLowering] = {
     "Transpose": movement.transpose,
     "ai.onnx.ml.ArrayFeatureExtractor": movement.extract_features,
     "ai.onnx.ml.LinearClassifier": classifiers.linear_classifier,
+    "ai.onnx.ml.SVMClassifier": kernel_machines.classifier,
 }
 
 LOWERINGS: dict[str, OperatorLowering] = {
@@ -69,10 +71,12 @@ LOWERINGS: dict[str, OperatorLowering] = {
     "Pad": movement.pad,
     "Pow": arithmetic.power,
     "Resize": enlarging.resize,
+    "Sign": classifiers.sign,
     "Tile": enlarging.tile,
     "Where": arithmetic.where,
     "ai.onnx.ml.Binarizer": arithmetic.binarizer,
     "ai.onnx.ml.LinearRegressor": classifiers.linear_regressor,
     "ai.onnx.ml.Normalizer": reductions.normalizer,
+    "ai.onnx.ml.SVMRegressor": kernel_machines.regressor,
     "ai.onnx.ml.Scaler": arithmetic.scaler,
 }

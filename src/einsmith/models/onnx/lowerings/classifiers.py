@@ -26,20 +26,24 @@ def chosen(
     return position
 
 
+def labels_in(classes: Array) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """Returns the classes' labels, and their names if they are text. Text keeps its position."""
+    if classes.dtype.kind in "OSU":
+        return tuple(range(len(classes))), texts_of(classes)
+    if not ((classes == np.rint(values := classes.astype(float))) & (abs(values) < 2**30)).all():
+        raise ValueError("its labels are not all whole numbers within 2^30 of zero")
+    return tuple(map(int, values)), ()
+
+
 def relabelled(build: GraphBuilder, earlier: Tensor, classes: Array) -> Tensor:
-    """Looks up the class at the position that an earlier label gives. Text keeps the position."""
+    """Looks up the class at the position that an earlier label gives."""
     label = build.labels[earlier]
-    names: tuple[str, ...] = ()
     if classes.ndim != 1 or not 0 <= min(label.values) <= max(label.values) < len(classes):
         raise ValueError(
             f"its table of shape {classes.shape} does not hold one label for each class"
         )
-    if classes.dtype.kind in "OSU":
-        names, classes = texts_of(classes), np.arange(len(classes))
-    values = classes[list(label.values)].astype(float)
-    if not ((values == np.rint(values)) & (abs(values) < 2**30)).all():
-        raise ValueError("its labels are not all whole numbers within 2^30 of zero")
-    what = op.Relabel(tuple(map(int, values)))
+    values, names = labels_in(classes)
+    what = op.Relabel(tuple(values[at] for at in label.values))
     result = build.add(what, [label.position], (), INT)
     build.labels[result] = label._replace(values=what.labels, names=names)
     return result
@@ -71,6 +75,13 @@ def comparison(
         return chosen(build, margin, margin)
     falls_short = chosen(build, margin, build.affine(margin, -1), sign=-1)
     return relabelled(build, falls_short, np.array([1, 0]))
+
+
+def sign(call: OnnxCall, build: GraphBuilder) -> Tensor:
+    """Lowers the Sign with which an outlier detector ends. A score of exactly zero gives -1."""
+    if (x := build.real(call)).size > 1:
+        raise ValueError(f"it gives {x.size} labels, where a model may end in one")
+    return relabelled(build, chosen(build, x, x), np.array([-1, 1]))
 
 
 def _linear(call: OnnxCall, build: GraphBuilder) -> Tensor:

@@ -121,14 +121,16 @@ def stored_order(addresses: Array) -> list[int]:
 
 def _block_of(addresses: Array) -> CopyBlock:
     """Finds the nest of strided loops that visits those addresses."""
-    rest, extents, steps = addresses.ravel(), [], []
+    rest = addresses.ravel()
+    extents: Shape = ()
+    steps: Shape = ()
     while len(rest) > 1:
         gaps = np.diff(rest)
         extent = int(np.gcd.reduce([len(rest), *np.flatnonzero(gaps != gaps[0]) + 1]))
         if extent == 1:
             raise ValueError("it reads elements that are not evenly spaced")
-        rest, extents, steps = rest[::extent], [extent, *extents], [int(gaps[0]), *steps]
-    return CopyBlock(tuple(extents), int(rest[0]), tuple(steps), 0, steps_of(tuple(extents)))
+        rest, extents, steps = rest[::extent], (extent, *extents), (int(gaps[0]), *steps)
+    return CopyBlock(extents, int(rest[0]), steps, 0, steps_of(extents))
 
 
 class Layers(NamedTuple):

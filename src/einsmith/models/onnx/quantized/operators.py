@@ -15,7 +15,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor, integer
 from einsmith.models.graph.integer import CopyBlock, steps_of
 from einsmith.models.onnx.calls import OnnxCall
-from einsmith.models.onnx.inference import evaluate
+from einsmith.models.onnx.inference import evaluator_of
 from einsmith.models.onnx.lowerings.arithmetic import ACTIVATIONS
 from einsmith.models.onnx.lowerings.builder import inverse, known, permuted
 from einsmith.models.onnx.quantized import products
@@ -32,6 +32,7 @@ from einsmith.models.onnx.quantized.activations import (
     need_levels,
     stored_order,
 )
+from einsmith.models.onnx.values import dtype_of
 from einsmith.models.tflite.functions import exponentials, factor_of
 
 _MOST_CLASSES = 4095  # A softmax's sum has 12 whole bits.
@@ -69,8 +70,7 @@ def _formats(call: OnnxCall, dtype: np.dtype[Any]) -> tuple[Format, Format]:
 def _quantized_type(call: OnnxCall) -> np.dtype[Any]:
     if zero_point := call.optional(2):
         return zero_point.tensor.dtype
-    code = call.attribute("output_dtype") or onnx.TensorProto.UINT8
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    return dtype_of(call.attribute("output_dtype") or onnx.TensorProto.UINT8)
 
 
 def _reinterpreted(x: Stored, before: Format, after: Format) -> Stored:
@@ -101,7 +101,7 @@ def _dequantize(call: OnnxCall, layers: Layers, x: Operand, *_: Operand) -> Oper
 
 
 def _evaluated(call: OnnxCall, operands: Sequence["Array | None"]) -> list[Array]:
-    return evaluate(call, dict(zip(call.proto.input, operands, strict=True)))
+    return evaluator_of(call)(dict(zip(call.proto.input, operands, strict=True)))
 
 
 def _move(call: OnnxCall, layers: Layers, x: Operand, *_: Operand) -> list[Operand]:
@@ -117,8 +117,8 @@ def _move(call: OnnxCall, layers: Layers, x: Operand, *_: Operand) -> list[Opera
     moved = [y.astype(np.int32) for y in _evaluated(call, [given.astype(float), *others])]
     if not isinstance(x, Constant):
         return [replace(x, addresses=y) for y in moved]
-    parts = x.reals, x.levels, x.scales
-    return [Constant(*(z if z is None else z.ravel()[y] for z in parts)) for y in moved]
+    parts = [z for z in (x.reals, x.levels, x.scales) if z is not None]
+    return [Constant(*(z.ravel()[y] for z in parts)) for y in moved]
 
 
 def _tabulated(call: OnnxCall, operands: Sequence[Operand | None]) -> Stored | None:
@@ -132,7 +132,7 @@ def _tabulated(call: OnnxCall, operands: Sequence[Operand | None]) -> Stored | N
         for x in others
     ):  # fmt: skip
         return None
-    columns = [x.reals.reshape(()) if isinstance(x, Constant) else x and x.table for x in operands]
+    columns = [x.table if isinstance(x, Stored) else x and _reals(x).reshape(()) for x in operands]
     (table,) = _evaluated(call, [x if x is None else np.asarray(x, np.float32) for x in columns])
     table = np.nan_to_num(table.astype(np.float32), nan=0, posinf=np.inf, neginf=-np.inf)
     own = first.format

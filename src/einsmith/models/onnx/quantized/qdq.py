@@ -53,7 +53,8 @@ def _expanded(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     kind, given, stem = node.op_type[1:].removeprefix("Linear"), node.input, node.output[0]
     attributes = {x.name: x for x in node.attribute if x.name not in ("channels_last", "opset")}
     has_filters_first = kind == "Conv" or ("transB" in attributes and attributes["transB"].i)
-    name, operands = node.name or stem, []
+    name = node.name or stem
+    operands: list[str] = []
 
     def dequantized(inputs: list[str], axis: int) -> onnx.NodeProto:
         operands.append(f"{stem}/operand{len(operands)}")

@@ -1,0 +1,131 @@
+"""Rounds a forest's thresholds to the input's levels, and its leaves to whole numbers."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.program.values import signed_range
+from einsmith.models.graph.forests import Forest, Tree, WeightedTree
+
+# Data is often written to a few decimal places, or is a count over a power of two or over 255.
+_DENOMINATORS = sorted({255, *(10**x for x in range(7)), *(2**x for x in range(16))})
+_ROWS_FOR_A_GRID = 10  # Fewer may be whole numbers by chance.
+_STEPS_IN_A_SPREAD = 1024
+# The greatest weight has so many levels. They have many divisors, so that leaves whose votes are
+# halves or thirds still tie where they should.
+_LEAF_LEVELS = {8: 120, 16: 27_720, 32: 232_792_560}
+_GREATEST_SUM = 1 << 29  # The difference of two sums also fits 32 bits.
+
+
+class InputFormat(NamedTuple):
+    bits: int
+    levels_in_one: float  # This is the scale's reciprocal, which a double holds exactly.
+    zero_point: int
+    is_exact: bool  # If so, every calibration row lies on the levels.
+    is_fine: bool  # If so, few rows lie within a step of a threshold.
+
+    def thresholds(self, reals: Array) -> Array:
+        """Returns the greatest level at or under each real, or one beyond the type's range."""
+        low, high = signed_range(self.bits)
+        steps = np.rint(np.clip(reals * self.levels_in_one, -(2.0**60), 2.0**60))
+        steps -= steps / self.levels_in_one > reals
+        return np.asarray(np.clip(steps + self.zero_point, low - 1, high), np.int64)
+
+
+def _denominator(values: Array) -> int | None:
+    """Returns the least usual denominator over which all the values are whole, if there is one."""
+    for denominator in _DENOMINATORS if len(values) >= _ROWS_FOR_A_GRID else ():
+        steps = values * denominator
+        if (abs(steps - np.rint(steps)) <= np.minimum(2e-7 * abs(steps), 0.01)).all():
+            return denominator
+    return None
+
+
+def input_format(forest: Forest, rows: Array, bits: int) -> InputFormat:
+    """Chooses levels that span the thresholds, and the rows of the columns that the trees read."""
+    columns = np.concatenate([x.tree.columns for x in forest.trees])
+    thresholds = np.concatenate([x.tree.thresholds for x in forest.trees])
+    used, is_real = np.unique(columns), abs(thresholds) < 1e38
+    values, columns, thresholds = rows[:, used], columns[is_real], thresholds[is_real]
+    seen = np.concatenate([values.ravel(), thresholds, [0] * (not values.size)])
+    low, high, room = seen.min(), seen.max(), 2.0**bits - 1
+    grid = _denominator(values)
+    is_exact = grid is not None and (high - low) * grid <= room and max(-low, high) * grid < 2**30
+    levels = float(grid if grid and is_exact else 1)
+    if not (is_exact and grid == 1):  # Whole numbers stay as they are.
+        # A zero point must fit 32 bits, and two levels lie beyond the thresholds.
+        span = max(high - low, max(-low, high) * room / 2**31, 1e-30) * levels
+        levels *= 2.0 ** max(math.floor(math.log2((room - 2) / span)), 0 if is_exact else -999)
+    least, most = (round(x * levels) for x in (low, high))
+    bottom, top = signed_range(bits)
+    zero_point = 0 if bottom <= least and most <= top else -((least + most + 1) // 2)
+    spreads = [np.append(rows[:, x], thresholds[columns == x]).std() for x in used]
+    is_fine = min(spreads, default=np.inf) * levels >= _STEPS_IN_A_SPREAD
+    return InputFormat(bits, levels, zero_point, bool(is_exact), bool(is_fine))
+
+
+def _pruned(tree: Tree, weights: Array, given: InputFormat) -> WeightedTree:
+    """Rounds the thresholds. A split goes if all levels pass one way, or if its sides are alike."""
+    distinct, leaves = np.unique(weights, axis=0, return_inverse=True)
+    (low, high), thresholds = signed_range(given.bits), given.thresholds(tree.thresholds).tolist()
+    becomes = {~at: ~leaf for at, leaf in enumerate(leaves.ravel().tolist())}
+    kept: dict[tuple[int, int, int, int], int] = {}
+    splits = list(
+        enumerate(zip(tree.columns.tolist(), thresholds, tree.children.tolist(), strict=True))
+    )
+    for at, (column, threshold, children) in reversed(splits):
+        first, second = (becomes[x] for x in children)
+        if first == second or not low <= threshold < high:
+            becomes[at] = second if threshold < low else first
+        else:
+            becomes[at] = kept.setdefault((column, threshold, first, second), len(kept))
+    root = becomes[0 if splits else ~0]
+    table = np.array(list(kept)[: max(root + 1, 0)][::-1], np.int64).reshape(-1, 4)
+    children = np.where(table[:, 2:] < 0, table[:, 2:], root - table[:, 2:])
+    return WeightedTree(
+        Tree(*table[:, :2].T, children), distinct if root >= 0 else distinct[[~root]]
+    )
+
+
+def _decided(forest: Forest) -> Forest:
+    """Simplifies the sums in ways that keep the label. Of two classes, the first's becomes zero."""
+    trees, base = forest.trees, forest.base
+    if len(trees) == 1:
+        ((tree, weights),) = trees
+        votes = np.eye(len(base))[(weights + base).argmax(axis=1)]
+        trees, base = [WeightedTree(tree, votes)], np.zeros_like(base)
+    if len(base) == 2:
+        trees = [WeightedTree(tree, weights - weights[:, :1]) for tree, weights in trees]
+    return Forest(trees, base - base[0], forest.labels)
+
+
+def rounded(forest: Forest, given: InputFormat, bits: int) -> tuple[Forest, float, int]:
+    """Returns the forest on integers, and the scale and the zero point of its sums."""
+    forest = _decided(forest) if forest.labels else forest
+    trees, base = [], forest.base.astype(float)
+    for tree, weights in forest.trees:
+        # Weights from zero up are the cheapest to load, and leave votes as they are.
+        trees.append(WeightedTree(tree, weights - weights.min(axis=0)))
+        base += weights.min(axis=0)
+    offset = 0 if forest.labels or abs(base).max() < np.ptp(base) * 4 else base.mean()
+    base -= offset
+    greatest = [x.weights.max() for x in trees]
+    unit = (max(greatest) or abs(base).max() or 1) / _LEAF_LEVELS[bits]
+    reach = sum(greatest) + abs(base).max() + abs(offset)
+    unit *= max(1, math.ceil(reach / unit / _GREATEST_SUM))
+    levels = [np.rint(x.weights / unit).astype(np.int64) for x in trees]
+    bases = np.rint(base / unit).astype(np.int64)
+    if forest.labels:
+        common = int(np.gcd.reduce(np.concatenate([x.ravel() for x in levels]))) or 1
+        levels, exact = [x // common for x in levels], base / unit / common
+        bases = np.rint(exact).astype(np.int64)
+        if len(base) == 2:  # The second class wins if the margin is above zero, and loses a tie.
+            bases = np.ceil(exact - 1e-6 * abs(exact)).astype(np.int64)
+        elif (abs(exact - bases) > 1e-6 * abs(exact)).any():
+            levels, bases = [x * common for x in levels], np.rint(base / unit).astype(np.int64)
+    pruned = [_pruned(x.tree, y, given) for x, y in zip(trees, levels, strict=True)]
+    bases += sum(x.weights[0] for x in pruned if not len(x.tree.columns))
+    kept = [x for x in pruned if len(x.tree.columns)]
+    return Forest(kept, bases, forest.labels), unit, -round(offset / unit)

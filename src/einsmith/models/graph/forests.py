@@ -1,0 +1,61 @@
+"""Defines sums of decision trees, on reals or on integers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+
+MAX_SPLITS = 1 << 20  # This limits a whole model.
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """A decision tree. Its root is split 0 or, if it has no splits, leaf 0.
+
+    An input goes to a split's first child if that column is at most the threshold. A child is a
+    later split, or `~n` for leaf n.
+    """
+
+    columns: Array
+    thresholds: Array
+    children: Array
+
+    def leaves_of(self, rows: Array) -> Array:
+        at = np.full(len(rows), 0 if len(self.columns) else ~0)
+        while len(active := np.flatnonzero(at >= 0)):
+            splits = at[active]
+            is_above = rows[active, self.columns[splits]] > self.thresholds[splits]
+            at[active] = self.children[splits, is_above.astype(int)]
+        return ~at
+
+
+class WeightedTree(NamedTuple):
+    tree: Tree
+    weights: Array  # There is a row for each leaf, and a column for each sum.
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Adds to `base` the weights of the leaf that the input reaches in each tree.
+
+    If it has `labels`, it gives that of the first greatest sum, and otherwise the sums.
+    """
+
+    trees: Sequence[WeightedTree]
+    base: Array
+    labels: tuple[int, ...] = ()
+    in_tables: bool = False  # Its C is then a loop over tables, which is smaller than branches.
+
+    def __call__(self, rows: Array) -> Array:
+        sums = np.tile(self.base, (len(rows), 1))
+        for tree, weights in self.trees:
+            sums += weights[tree.leaves_of(rows)]
+        if not self.labels:
+            return sums
+        # Votes that tie must not be parted by the rounding of their float32 weights.
+        slack = 0 if sums.dtype.kind == "i" else 2e-7 * abs(sums).max(axis=1, keepdims=True)
+        is_best = sums >= sums.max(axis=1, keepdims=True) - slack
+        return np.take(self.labels, is_best.argmax(axis=1))[:, None]

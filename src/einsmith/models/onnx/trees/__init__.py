@@ -1,0 +1,1 @@
+"""Reads an ONNX model of decision trees, with any scalers before them, as one forest."""
