@@ -112,8 +112,8 @@ def test_alpha_beta_and_strides(count, options, tmp_path):
             assert library[f"f{at}"](*call, *map(ctypes.c_int64, numbers)) == 0
             assert np.array_equal(c, expected), text
             assert np.isfinite(whole).sum() == c.size
-            if strides:
-                assert library[f"f{at}"](*call, *map(ctypes.c_int64, [*numbers[:-1], 0])) == 1
+            for bad in (0, 1 << 62) if strides else ():
+                assert library[f"f{at}"](*call, *map(ctypes.c_int64, [*numbers[:-1], bad])) == 1
 
 
 def test_a_subroutine_reads_and_checks_its_extents(tmp_path):

@@ -147,10 +147,10 @@ def test_a_call_is_taken_once_it_repays_its_plan(monkeypatch):
         np.einsum("ij,jk", small, small)
         np.einsum("ij,jk", large, large)
         assert report.taken == {"numpy.einsum": 1}
-        for _ in range(40):
+        for _ in range(60):
             np.einsum("ij,jk", medium, medium)
         np.tensordot(np.ones((2500, 2500)), np.ones(2500), 1)
-    assert 10 < report.taken["numpy.einsum"] < 41
+    assert 10 < report.taken["numpy.einsum"] < 51
     assert report.left["numpy.tensordot"] == {"as fast where it is": 1}
     assert "ij,jk->ik" in str(profile)
     assert "too small" in str(report)
@@ -259,6 +259,25 @@ def test_the_command_runs_a_script_as_python_does(tmp_path, ending, way):
     ours = python("-m", "einsmith", "accelerate", *arguments, **options)
     assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
     assert ours.stderr == theirs.stderr + "\neinsmith saw no call that it could take.\n"
+
+
+@pytest.mark.parametrize(("given", "seen"), [(None, "21"), ("28", "28")])
+def test_the_command_shortens_the_spin_of_openblas(monkeypatch, tmp_path, given, seen):
+    monkeypatch.setenv("OPENBLAS_THREAD_TIMEOUT", given or "")
+    if not given:
+        monkeypatch.delenv("OPENBLAS_THREAD_TIMEOUT")
+    (tmp_path / "job.py").write_text("import os; print(os.environ['OPENBLAS_THREAD_TIMEOUT'])")
+    assert python("-m", "einsmith", "accelerate", "job.py", cwd=tmp_path).stdout.strip() == seen
+
+
+def test_shapes_that_come_a_few_times_are_only_counted(monkeypatch):
+    monkeypatch.setattr(ledger, "_kinds", {})
+    monkeypatch.setattr(ledger, "rests", defaultdict(dict))
+    with es.accelerate() as report:
+        for n in [*range(40, 50)] * 5:
+            np.tensordot(np.ones((n, n, n)), np.ones((n, n)), (1, 0))
+    assert report.left == {"numpy.tensordot": {"not yet worth a plan": 50}}
+    assert not ledger._kinds
 
 
 def test_the_command_names_a_missing_script():

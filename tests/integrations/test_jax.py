@@ -171,3 +171,14 @@ def test_neither_library_brings_in_the_other():
         es.einsum("i->", jax.numpy.ones(3))
         assert "torch" not in sys.modules
     """)
+
+
+@pytest.mark.parametrize("number", [2, 2.0])
+def test_a_python_number_takes_the_arrays_type(number):
+    x = integers(3, dtype="bfloat16")
+
+    def scaled(x, number):
+        return es.einsum("i,->i", x, number)
+
+    for result in (scaled(x, number), scaled(x, jnp.asarray(number)), jax.jit(scaled)(x, number)):
+        assert_is(result, 2 * x, "bfloat16")

@@ -339,3 +339,15 @@ def test_the_circuit_example(qtn, monkeypatch, capsys):
     ]
     assert f"einsmith: {exact:.5e}" in output
     assert "over floor" in output
+
+
+def test_a_float_is_no_axis_even_after_an_equal_integer():
+    a = np.ones((3, 3))
+    for call in (
+        lambda one: es.tensordot(a, a, (one, 0)),
+        lambda one: es.tensordot(a, a, ([0], [one])),
+        lambda one: es.einsum(a, [0, one], a, [1, 2]),
+    ):
+        assert call(1)[0, 0] == call(np.int64(1))[0, 0] == 3
+        with pytest.raises(TypeError):
+            call(1.0)

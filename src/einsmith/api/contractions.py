@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Hashable, Sequence
+from itertools import chain
+from operator import index
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from einsmith.reports.explanation.report import Explanation
 
 _ARRAY, _LISTS = frozenset([ndarray]), frozenset([list, tuple])
+_FLOATS = frozenset([float, np.float32, np.float64])  # As a key, 1.0 would pass for 1.
 
 
 def einsum(
@@ -226,6 +229,8 @@ def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options)
             return dask.contract(subscripts, given, options)
         if placeholders.among(given):
             return placeholders.deferred(_route, subscripts, given, options)
+        if options.dtype is None:
+            given = jax.with_weak_types_resolved(given)
         if jax.is_traced(given):
             from einsmith.jax import contractions as on_tracers
 
@@ -245,6 +250,8 @@ def _with_sublists(arguments: tuple[Any, ...]) -> Any:
     if not _ARRAY.issuperset(map(type, given)) or not _LISTS.issuperset(map(type, sublists)):
         return _route(*_split(arguments), PLAIN)
     labels = tuple(map(tuple, sublists))
+    if not _FLOATS.isdisjoint(map(type, chain(*labels))):
+        return _route(*_split(arguments), PLAIN)
     try:
         hash(request := (len(arguments), labels))
     except TypeError:  # A sublist holds something that is no label.
@@ -262,11 +269,13 @@ def _plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
     """The libraries for tensor networks send most steps here, and most of those are small."""
     if type(axes) is not int and len(axes) == 2:
         x, y = axes
-        frozen = tuple(x) if type(x) is list else x, tuple(y) if type(y) is list else y
+        frozen = x, y = tuple(x) if type(x) is list else x, tuple(y) if type(y) is list else y
     else:
-        frozen = axes
+        frozen, x, y = axes, 0, 0
     request: Hashable = (tensordot, frozen)
     try:
+        # As a key, 1.0 would pass for 1.
+        index((sum(x) if type(x) is tuple else x) + (sum(y) if type(y) is tuple else y))
         text = small_calls.text_of_axes(a.ndim, b.ndim, frozen)
     except TypeError:  # The axes cannot be a key.
         request = None

@@ -22,6 +22,7 @@ from einsmith.planning.rewriting import map_accesses
 from einsmith.targets.cpu.source import sum_type_for
 from einsmith.targets.gpu.devices import Device
 
+_MOST_SPANNED = "1e17"  # So many elements of any type have offsets that fit in 64 bits.
 _LEAST_GUIDE = 2  # the planner drops an index that has one value
 
 _C_TYPES = {
@@ -196,7 +197,9 @@ class Interface:
         faults = [f"{x} < 0" for x in self.contiguous.extents] + [
             f"{x} != {y}" for x, y in self.ties
         ]
-        faults += [f"{x.name} < {x.least}" for x in self.strides]
+        for name, array, axis, least in self.strides:  # Each test keeps the next from overflowing.
+            span = f"{name} * ({array.layout.shape[axis]} + 1.0)"
+            faults += [f"{name} < {least}", f"{span} > {_MOST_SPANNED}"]
         return list(dict.fromkeys(faults + self.subscript_faults))
 
     @property

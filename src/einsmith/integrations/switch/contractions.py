@@ -2,16 +2,18 @@
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from math import isqrt, prod
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 
 from einsmith.integrations.switch import ledger
-from einsmith.integrations.switch.hooks import Hook
+from einsmith.integrations.switch.hooks import put_before
 from einsmith.integrations.switch.ledger import (
     MOST_KINDS,
     Kind,
@@ -27,11 +29,27 @@ if TYPE_CHECKING:
     from einsmith.frontends.equation import Equation
     from einsmith.frontends.subscripts import Subscripts
 
-_WORTH_A_LOOK = 1 << 25  # BLAS takes about a millisecond for so many multiply-adds.
-_LOOP_SLOWNESS = 8
+_WORTH_A_LOOK = 1 << 28  # BLAS takes several milliseconds for so many multiply-adds.
+_LOOP_SLOWNESS, _PRODUCTS_IN_A_COPY = 16, 32
+# Up to this multiple of a small call's size, only one in so many new sizes is given an entry.
+_SHORT_CALL, _SAMPLED = 64, 8
 _MOST_OPERANDS = 64
 _BLAS_LIMITS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _TYPES = frozenset(map(np.dtype, "fdFDil"))
+
+
+def _sized_first(*arguments: Any, _hook: Any, _host: Any, **options: Any) -> Any:
+    """A small call is told apart in the host's own frame, since one more would double our cost."""
+    array_type, small_size, small, by_size, without_options = _hook
+    size = 1
+    for x in arguments:
+        if type(x) is array_type:
+            size *= x.size
+    if 1 < size < small_size:
+        small.calls += 1
+    elif (result := by_size(size, arguments, options)) is not None:
+        return result
+    return _host(*arguments, **options) if options else without_options(*arguments)
 
 
 class HostContraction:
@@ -42,19 +60,32 @@ class HostContraction:
 
     name: str
     gives_c_order = False
+    method = "MATRICES"  # It names a `HostMethod`.
+    array_types: Container[type] = (ndarray,)
+    size_of: Callable[[Any], int] = attrgetter("size")
     small_size = 1 << 20  # A call's size is the product of its arrays' sizes.
 
     def __init__(self, host: Any) -> None:
         self.host = host
         self.small = tallies[self.name, Verdict.SMALL]
+        self._rare = tallies[self.name, Verdict.RARE]
+        self._strangers = 0  # This counts the calls whose size had no entry.
         self._rests = ledger.rests[self.name]
         limits = [os.environ.get(name, "").strip() for name in _BLAS_LIMITS]
         counts = [int(x) for x in limits if x.isdecimal() and int(x)]
         self._blas_threads = min(counts, default=MAX_THREADS)
 
     @classmethod
-    def hook_for(cls, host: Any) -> Hook:
-        return cls(host).hook
+    def put_before(cls, function: Any, undo: ExitStack) -> None:
+        def make_hook(host: Any) -> Any:
+            self = cls(host)
+            return ndarray, self.small_size, self.small, self.by_size, self.without_options()
+
+        put_before(function, make_hook, undo, _sized_first)
+
+    def without_options(self) -> Any:
+        """Returns the quickest function that does what the host does when given no keyword."""
+        return self.host
 
     def read(self, *arguments: Any, **options: Any) -> tuple[Hashable, Sequence[Any], Any]:
         """Returns the request, the arrays, and what `subscripts` and `in_miniature` need."""
@@ -67,71 +98,62 @@ class HostContraction:
         """Returns the host's result for the corners, by the steps that it takes for the arrays."""
         raise NotImplementedError
 
-    def method(self, details: Any) -> str:
-        """Returns the name of a `HostMethod`."""
-        return "MATRICES"
+    def is_loop(self, options: dict[str, Any]) -> bool:
+        """Whether the host runs one loop over all the indices, instead of its `method`."""
+        return False
 
     def conjugates(self, details: Any, count: int) -> tuple[bool, ...]:
         return ()
 
-    def hook(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        size = 1
-        for x in arguments:
-            if type(x) is ndarray:
-                size *= x.size
-        if 1 < size < self.small_size:  # The commonest case spares itself a call.
-            self.small.calls += 1
-            return None
-        return self.by_size(size, arguments, options)
-
     def by_size(self, size: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if 1 < size < self.small_size:
-            self.small.calls += 1
-        elif (rest := self._rests.get(size)) and rest.calls:
-            rest.calls -= 1
-            rest.tally.calls += 1
-        else:
-            return self._attempt(size, arguments, options)
+        """Most calls pass with a count, so that the few looks cost little beside them."""
+        if (rest := self._rests.get(size)) is None:
+            self._strangers += 1
+            if 1 < size < _SHORT_CALL * self.small_size and self._strangers % _SAMPLED:
+                self._rare.calls += 1
+                return None
+            if len(self._rests) >= MOST_KINDS:
+                self._rests.clear()
+            calls = _WORTH_A_LOOK // self._products(size, arguments, options) if size > 1 else 0
+            rest = self._rests[size] = Rest(calls, calls, self._rare)
+        if rest.left <= 0:  # Two threads may both have taken the last.
+            return self._attempt(rest, arguments, options)
+        rest.left -= 1
+        rest.tally.calls += 1
         return None
 
-    def _attempt(self, size: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _products(self, size: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> int:
+        """Guesses a call's work in multiply-adds. It is exact for two square matrices."""
+        largest = 1
+        for x in arguments:
+            if type(x) in self.array_types and (elements := self.size_of(x)) > largest:
+                largest = elements
+        slowness = _LOOP_SLOWNESS if self.is_loop(options) else 1
+        return largest * (_PRODUCTS_IN_A_COPY + slowness * isqrt(size // largest))
+
+    def _attempt(self, rest: Rest, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         try:
             request, arrays, details = self.read(*arguments, **options)
         except (TypeError, ValueError, IndexError):  # The host will name any fault.
             return count(self.name, Verdict.ARGUMENTS)
         if (traits := self.traits(arrays)) is None:
             return count(self.name, Verdict.TYPES)
-        if size not in self._rests and self._rest(size, details, arrays, Verdict.RARE).calls:
-            return count(self.name, Verdict.RARE)
         kind = kind_of((self.name, request, *traits))
         try:
             if not kind.calls:
-                self._judge(kind, details, arrays)
-            if kind.has_earned_plan():
+                self._judge(kind, details, arrays, self.is_loop(options))
+            if kind.has_earned_plan(1 + rest.calls):
                 kind.run, kind.verdict = self._prepare(details, arrays), Verdict.TAKEN
         except (TypeError, ValueError, IndexError, RuntimeError):
             kind.verdict = Verdict.ARGUMENTS
-        if kind.verdict in (Verdict.RARE, Verdict.TAKEN):
-            self._rests[size] = None
-        elif self._rests.get(size):
-            self._rest(size, details, arrays, kind.verdict)
+        if kind.verdict is Verdict.TAKEN:
+            rest.calls = 0
+        rest.left, rest.tally = rest.calls, tallies[self.name, kind.verdict]
         verdict = self.objection(options) if kind.verdict is Verdict.TAKEN else kind.verdict
         count(self.name, verdict)
         return kind.run(arrays, options.get("out")) if verdict is Verdict.TAKEN else None
 
-    def _rest(self, size: int, details: Any, arrays: Sequence[Any], verdict: Verdict) -> Rest:
-        """Lets so many calls of this size pass that the next look costs little beside them."""
-        *others, largest = sorted([prod(x.shape) for x in arrays] or [0])
-        is_loop = self.method(details) == "LOOP"
-        # This is exact for two square matrices. A loop over more operands may take far longer.
-        products = largest * prod(others if is_loop and others[1:] else map(isqrt, others))
-        calls = _WORTH_A_LOOK // (1 + products * (_LOOP_SLOWNESS if is_loop else 1))
-        if len(self._rests) >= MOST_KINDS:
-            self._rests.clear()
-        rest = self._rests[size] = Rest(calls * (size > 1), tallies[self.name, verdict])
-        return rest
-
-    def _judge(self, kind: Kind, details: Any, arrays: Sequence[Any]) -> None:
+    def _judge(self, kind: Kind, details: Any, arrays: Sequence[Any], is_loop: bool) -> None:
         from einsmith.integrations.switch.estimates import STREAMED_BYTE, HostMethod, estimate
 
         if (dtype := self.common_type(arrays)) is None:
@@ -142,9 +164,13 @@ class HostContraction:
             return
         equation = self.equation(details, arrays)
         self.follow_threads()
-        strides, method = list(map(self.strides, arrays)), HostMethod[self.method(details)]
+        strides, method = (
+            list(map(self.strides, arrays)),
+            HostMethod["LOOP" if is_loop else self.method],
+        )
         guess = estimate(equation, strides, dtype, method, get_num_threads())
-        copying = 2 * STREAMED_BYTE * self.copied_bytes(arrays) / get_num_threads()
+        # A copy reads one array, and reads and writes another.
+        copying = 3 * STREAMED_BYTE * self.copied_bytes(arrays) / get_num_threads()
         guess = guess._replace(own_seconds=guess.own_seconds + copying)
         if not self.gives_c_order:
             share = prod(_cuts(equation)[n] / n for n in equation.sizes.values())
@@ -202,7 +228,7 @@ class HostContraction:
             return Verdict.ARGUMENTS
         if not {"ignore", "warn"}.issuperset(np.geterr().values()):
             return Verdict.WATCHED
-        if str(sys._getframe(5).f_globals.get("__name__")).startswith("einsmith."):
+        if str(sys._getframe(4).f_globals.get("__name__")).startswith("einsmith."):
             return Verdict.AS_FAST  # Our own planner has chosen NumPy for this step.
         self.follow_threads()
         return Verdict.TAKEN

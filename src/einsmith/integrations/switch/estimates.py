@@ -98,8 +98,14 @@ def estimate(
                 dtype.kind in "iu"
             )
             for x, partner in ((a, b), (b, a)):
-                if not x.is_matrix([y for y in x.extents if y not in partner.extents], summed):
-                    host += (_COPIED_ELEMENT + streamed) * x.size / helpers
+                kept = [y for y in x.extents if y not in partner.extents]
+                if x.is_matrix(kept, summed):
+                    continue
+                # PyTorch copies whole rows where a matrix's last axis is the tensor's innermost.
+                last = (kept if x is tensors[1] and kept else summed)[-1]
+                by_rows = method is HostMethod.THREADED_MATRICES and x.strides[last] == 1
+                element = streamed + _LOOP_ROW / x.extents[last] if by_rows else _COPIED_ELEMENT
+                host += (min(element, _COPIED_ELEMENT) + streamed) * x.size / helpers
         a = c
     return Estimate(loop if method is HostMethod.LOOP else host, own, _PLANNED_STEP * steps)
 

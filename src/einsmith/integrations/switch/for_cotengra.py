@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from einsmith.integrations.switch.contractions import HostContraction, HostTensordot, parsed
-from einsmith.integrations.switch.hooks import put_before
 
 
 def _check(backend: Any) -> None:
@@ -36,5 +35,5 @@ class _Tensordot(HostTensordot):
 
 
 def hook(module: Any, undo: ExitStack) -> None:
-    put_before(getattr(module, "einsum", None), _Einsum.hook_for, undo)
-    put_before(getattr(module, "tensordot", None), _Tensordot.hook_for, undo)
+    _Einsum.put_before(getattr(module, "einsum", None), undo)
+    _Tensordot.put_before(getattr(module, "tensordot", None), undo)

@@ -21,6 +21,9 @@ from einsmith.runtime.threads import follow_host
 class _Einsum(HostContraction):
     name = "numpy.einsum"
 
+    def without_options(self) -> Any:
+        return self.host.__globals__.get("c_einsum", self.host)
+
     def read(self, *arguments: Any, out: Any = None, **options: Any) -> Any:
         request: Any = text_of(arguments)
         if out is not None:
@@ -34,8 +37,8 @@ class _Einsum(HostContraction):
     def subscripts(self, details: Any, arrays: Sequence[Any]) -> Any:
         return parsed(details[0])
 
-    def method(self, details: Any) -> str:
-        return "LOOP" if details[2].get("optimize", False) is False else "MATRICES"
+    def is_loop(self, options: dict[str, Any]) -> bool:
+        return options.get("optimize", False) is False
 
     def in_miniature(self, details: Any, arrays: Sequence[Any], corners: Sequence[Any]) -> Any:
         arguments, out, options = details
@@ -55,12 +58,34 @@ class _Einsum(HostContraction):
         return self.host(*with_operands(arguments, corners), **options)
 
 
+def _tensordot(a: Any, b: Any, axes: Any = 2, *, _hook: Any, _host: Any) -> Any:
+    """With the host's own parameters, a call that stays takes no loop and no further frame."""
+    array_type, small_size, small, rests, by_size = _hook
+    size = a.size * b.size if type(a) is type(b) is array_type else 1
+    if 1 < size < small_size:
+        small.calls += 1
+    elif (rest := rests.get(size)) is not None and rest.left > 0:
+        rest.left -= 1
+        rest.tally.calls += 1
+    elif (result := by_size(size, (a, b, axes), {})) is not None:
+        return result
+    return _host(a, b, axes)
+
+
 class _Tensordot(HostTensordot):
     name = "numpy.tensordot"
+
+    @classmethod
+    def put_before(cls, function: Any, undo: ExitStack) -> None:
+        def make_hook(host: Any) -> Any:
+            self = cls(host)
+            return np.ndarray, self.small_size, self.small, self._rests, self.by_size
+
+        put_before(function, make_hook, undo, _tensordot)
 
 
 def hook(numpy: Any, undo: ExitStack) -> None:
     """The hooks are behind `__array_function__`, so other libraries' arrays never reach them."""
     for function, kind in ((numpy.einsum, _Einsum), (numpy.tensordot, _Tensordot)):
-        put_before(getattr(function, "_implementation", None), kind.hook_for, undo)
+        kind.put_before(getattr(function, "_implementation", None), undo)
     undo.callback(follow_host)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, compress
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -37,8 +38,12 @@ def _are_saved(tensors: Sequence[Any]) -> list[bool]:
 
 
 class _OnTensors(HostContraction):
-    def method(self, details: Any) -> str:
-        return "THREADED_MATRICES"
+    method = "THREADED_MATRICES"
+    array_types, size_of = PLAIN_TYPES, methodcaller("numel")
+
+    @classmethod
+    def put_before(cls, function: Any, undo: ExitStack) -> None:
+        put_before(function, lambda host: cls(host).hook, undo)
 
     def hook(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -49,6 +54,9 @@ class _OnTensors(HostContraction):
         for x in arguments:
             if type(x) in PLAIN_TYPES:
                 size *= x.numel()
+        if 1 < size < self.small_size:
+            self.small.calls += 1
+            return None
         return self.by_size(size, arguments, options)
 
     def traits(self, arrays: Sequence[Any]) -> list[Any] | None:
@@ -148,8 +156,8 @@ def hook(module: Any, undo: ExitStack) -> None:
         torch_state()
     except RuntimeError:  # This PyTorch is too old, so it keeps all its calls.
         return
-    put_before(torch.functional.einsum, _Einsum.hook_for, undo)
-    put_before(torch.functional.tensordot, _Tensordot.hook_for, undo)
+    _Einsum.put_before(torch.functional.einsum, undo)
+    _Tensordot.put_before(torch.functional.tensordot, undo)
     dispatcher.register((*convolutions.KERNELS, *layers.POOLING), undo)
     dispatcher.once_training(partial(dispatcher.register, layers.BATCH_NORM), undo)
     dispatcher.once_training(keep_freed_memory, undo)

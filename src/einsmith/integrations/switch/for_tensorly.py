@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from einsmith.integrations.switch.contractions import HostContraction
-from einsmith.integrations.switch.hooks import put_before
 
 
 class _TensorlyProduct(HostContraction):
@@ -76,5 +75,5 @@ class _Mttkrp(_TensorlyProduct):
 
 
 def hook(module: Any, undo: ExitStack) -> None:
-    put_before(getattr(module, "mode_dot", None), _ModeDot.hook_for, undo)
-    put_before(getattr(module, "unfolding_dot_khatri_rao", None), _Mttkrp.hook_for, undo)
+    _ModeDot.put_before(getattr(module, "mode_dot", None), undo)
+    _Mttkrp.put_before(getattr(module, "unfolding_dot_khatri_rao", None), undo)

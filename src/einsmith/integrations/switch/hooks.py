@@ -20,8 +20,13 @@ def _hooked(*arguments: Any, _hook: Hook, _host: Any, **options: Any) -> Any:
     return _host(*arguments, **options) if options else _host(*arguments)
 
 
-def put_before(function: Any, make_hook: Callable[[Any], Hook], undo: ExitStack) -> None:
-    """`make_hook` is given a copy of the function as it was. Any but a plain one is left alone."""
+def put_before(
+    function: Any, make_hook: Callable[[Any], Hook], undo: ExitStack, body: Any = _hooked
+) -> None:
+    """`make_hook` is given a copy of the function as it was. Any but a plain one is left alone.
+
+    The function runs the code of `body`, which must use none of its own module's names.
+    """
     if (
         type(function) is not FunctionType
         or function.__closure__
@@ -39,7 +44,7 @@ def put_before(function: Any, make_hook: Callable[[Any], Hook], undo: ExitStack)
         {"_hook": make_hook(host), "_host": host} | (defaults or {}),
         undo,
     )
-    replace(function, "__code__", _hooked.__code__, undo)
+    replace(function, "__code__", body.__code__.replace(), undo)
     vars(function)["__wrapped__"] = host  # `inspect` then finds the host's signature and source.
     undo.callback(delattr, function, "__wrapped__")
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 MOST_KINDS = 20_000
 _LEAST_GAIN = 0.1  # A smaller share of the host's time is within the model's error.
 _REPEATS_AHEAD = 8  # A call that has come again is expected this many times as often.
-_RISKED_SHARE = 0.02  # So much of the hosts' time may go to plans that never repay it.
+_RISKED_SHARE = 0.01  # So much of the hosts' time may go to plans that never repay it.
 _REINVESTED = 0.5  # And so may this share of what has been gained.
 _FIRST_PLANS = 64  # These are made on trust, since nothing can be gained before them.
 _GAIN_TO_START_SECONDS = 0.02  # Loading the planner takes several times as long, but only once.
@@ -49,14 +49,14 @@ def count(function: str, verdict: Verdict) -> None:
 
 @dataclass(slots=True)
 class Rest:
-    """So many more calls of one size stay with their host, without a look at what they ask."""
+    """So many calls of one size stay with their host between two looks at what they ask."""
 
-    calls: int
+    calls: int  # It is 0 once some call of that size has been taken.
+    left: int
     tally: _Count
 
 
-# These are by function and size. A size has None once some call of that size could gain.
-rests: defaultdict[str, dict[int, Rest | None]] = defaultdict(dict)
+rests: defaultdict[str, dict[int, Rest]] = defaultdict(dict)  # These are by function and size.
 
 
 class Estimate(NamedTuple):
@@ -77,16 +77,17 @@ class Kind:
         self.estimate, (host, own, _) = estimate, estimate
         self.verdict = Verdict.RARE if host - own > _LEAST_GAIN * host else Verdict.AS_FAST
 
-    def has_earned_plan(self) -> bool:
-        """Counts one more call. The answer is yes at most once."""
-        self.calls += 1
+    def has_earned_plan(self, calls: int = 1) -> bool:
+        """Counts so many more calls. The answer is yes at most once."""
+        self.calls += calls
         if not self.estimate:
             return False
         host, own, planning = self.estimate
-        _account.spare += (
+        _account.spare += calls * (
             _REINVESTED * (host - own) if self.verdict is Verdict.TAKEN else _RISKED_SHARE * host
         )
-        if self.verdict is not Verdict.RARE or not _account.has_started(gain := host - own):
+        gain = host - own
+        if self.verdict is not Verdict.RARE or not _account.has_started(calls * gain):
             return False
         if gain < planning:
             is_likely = _REPEATS_AHEAD * (self.calls - 1) * gain >= planning

@@ -16,6 +16,9 @@ from einsmith.integrations.switch.block import accelerate
 from einsmith.integrations.switch.ledger import CallReport
 
 _BAD_INPUT = 2
+# NumPy and SciPy each have an OpenBLAS, whose idle threads spin for long on the cores that the
+# other's, OpenMP's and ours need. 2**21 cycles still cover the gap between calls in a loop.
+_BLAS_SPIN = "OPENBLAS_THREAD_TIMEOUT", "21"
 
 
 def run_script(arguments: Sequence[str]) -> None:
@@ -34,6 +37,7 @@ def run_script(arguments: Sequence[str]) -> None:
         if not is_module and target.startswith("-"):
             problem += "; give Python's options as `python OPTIONS -m einsmith accelerate SCRIPT`"
         _refuse(problem)
+    os.environ.setdefault(*_BLAS_SPIN)  # OpenBLAS reads this only as it loads.
     block = ExitStack()
     report = block.enter_context(accelerate(precision=precision))
     atexit.register(_finish, block, report, os.getpid())

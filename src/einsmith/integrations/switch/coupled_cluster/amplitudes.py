@@ -66,7 +66,7 @@ def _add(total: Array, scale: float, subscripts: str, *factors: Array) -> None:
 
 def _less_exchange(tensor: Array, subscripts: str) -> Array:
     """Returns twice the tensor, less that transpose of it."""
-    result = contract(subscripts, tensor, out=np.empty(tensor.shape), alpha=-1)
+    result: Array = contract(subscripts, tensor, out=np.empty(tensor.shape), alpha=-1)
     _add(result, 2, "...->...", tensor)
     return result
 

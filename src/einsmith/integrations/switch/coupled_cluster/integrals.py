@@ -115,7 +115,7 @@ def _whole_rows(packed: Array, side: int, rows: slice) -> Array:
     return block
 
 
-def _whole(squares: Array, left: Array, right: Array) -> Array:
+def _whole(squares: Array, left: Array, right: Array) -> Any:
     quarter = contract("xsr,rp->xsp", squares, left)
     return contract("xsp,sq->xpq", quarter, right)
 
