@@ -19,7 +19,7 @@ from einsmith.toolchain.cross import cross_compilers
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from simulators import lacking, on_avr, on_cortex
+from simulators import lacking, on_avr, on_core
 
 AVR_ROWS, CORTEX_ROWS = 10, 3
 COLUMNS = (
@@ -52,11 +52,11 @@ def measure(model, data, bits, folder):
     uno = on_avr(folder, inputs[:AVR_ROWS], np.dtype(report["output"]["type"].removesuffix("_t")))
     _, _, more_seconds = quantise(model, data, bits, "cortex-m0", folder)
     compiler = cross_compilers(CHIPS["cortex-m0"].gcc, CHIPS["cortex-m0"].zig)[0]
-    cortex = on_cortex(folder, inputs[:CORTEX_ROWS], uno.outputs[0], compiler)
+    cortex = on_core("cortex-m0", folder, inputs[:CORTEX_ROWS], uno.outputs[0], compiler)
     assert np.array_equal(cortex.outputs, uno.outputs[:CORTEX_ROWS])
     percentages = (f"{report['accuracy'][x]:.2f}" for x in ("float", "quantized", "agreement"))
     ram = uno.static_bytes + uno.stack_bytes
-    counts = (np.mean(uno.counts), uno.flash_bytes, ram, np.mean(cortex.counts))
+    counts = (uno.cycles, uno.flash_bytes, ram, cortex.instructions)
     slower = f"{max(seconds, more_seconds):.1f}"
     return [model.name, bits, *percentages, *(f"{x:,.0f}" for x in counts), slower]
 

@@ -1,22 +1,20 @@
-"""The four MLPerf Tiny models on a simulated Cortex-M4, beside CMSIS-NN and TFLite Micro.
+"""The four MLPerf Tiny models on simulated chips, beside CMSIS-NN and TFLite Micro.
 
-    python benchmarks/mlperf_tiny.py FOLDER [NAME...]
+    python benchmarks/mlperf_tiny.py FOLDER [TARGET...]
 
 FOLDER holds kws_int8.tflite, resnet8_int8.tflite, anomaly_int8.tflite and vww_int8.tflite.
 They are built in place, so that RAM holds the input and the output, as TFLite Micro's does.
-It needs: pip install tflite tflite-micro unicorn ziglang
+It needs qemu-system-arm, and: pip install tflite tflite-micro unicorn ziglang
 """
 
 import statistics
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tflite_micro import runtime
 
 import einsmith as es
 from einsmith.micro.chips import CHIPS
@@ -24,64 +22,72 @@ from einsmith.toolchain.cross import cross_compilers
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from simulators import on_cortex
+from mlperf_samples import TFLITE_MICRO_ACTIVATIONS
+from simulators import on_core
+from tflite_models import reference
+
+CORES = {"generic": "cortex-m4"} | {x: x for x in ("cortex-m4", "cortex-m55", "rv32", "cortex-m0")}
 
 
 class Recorded(NamedTuple):
-    """docs/performance.md says how these were measured."""
+    """CMSIS-NN's figures. docs/performance.md says how they were measured."""
 
-    instructions: int  # of tuned CMSIS-NN
-    flash_bytes: int  # its code and constants
-    activation_bytes: int  # of TFLite Micro, with the input and the output
+    instructions: int
+    cycles: int
+    flash_bytes: int
 
 
 THEIRS = {
-    "kws": Recorded(7_162_211, 54_160, 16_000),
-    "resnet8": Recorded(28_257_853, 102_092, 49_152),
-    "anomaly": Recorded(567_003, 276_492, 768),
-    "vww": Recorded(22_585_436, 270_020, 73_728),
+    "cortex-m4": {
+        "kws": Recorded(7_303_442, 9_012_429, 53_964),
+        "resnet8": Recorded(28_545_190, 35_517_017, 101_900),
+        "anomaly": Recorded(570_382, 708_045, 283_176),
+        "vww": Recorded(23_070_436, 28_848_801, 269_348),
+    },
+    "cortex-m55": {
+        "kws": Recorded(1_726_188, 0, 45_124),
+        "resnet8": Recorded(4_600_405, 0, 93_400),
+        "anomaly": Recorded(60_136, 0, 281_124),
+        "vww": Recorded(6_233_125, 0, 260_480),
+    },
 }
 
 
-def reference(path: Path, row: np.ndarray) -> np.ndarray:
-    interpreter = runtime.Interpreter.from_file(str(path), arena_size=1 << 20)
-    interpreter.set_input(row.reshape(interpreter.get_input_details(0)["shape"]), 0)
-    interpreter.invoke()
-    return interpreter.get_output(0).ravel()
+def measure(
+    path: Path, target: str, theirs: Recorded | None, gains: dict[str, list[float]]
+) -> None:
+    core, model = CHIPS[CORES[target]], es.quantize(path, target=target, in_place=True)
+    rows = np.random.default_rng(0).integers(-128, 128, (1, model.report["input"]["size"]), "i1")
+    (expected,) = reference(path, rows)
+    with tempfile.TemporaryDirectory() as folder:
+        model.export(folder)
+        for compiler in cross_compilers(core.gcc, core.zig):
+            name = "clang" if compiler.is_zig else "gcc"
+            run = on_core(core.name, Path(folder), rows, expected, compiler)
+            if not np.array_equal(run.outputs[0], expected):
+                sys.exit(f"{path.name} for {target} with {name} differs from TFLite Micro")
+            figures = []
+            for unit in ("cycles", "instructions")[not run.cycles :]:
+                figures.append(f"{getattr(run, unit):,.0f} {unit}")
+                if theirs:
+                    gains[f"{unit} with {name}"].append(getattr(theirs, unit) / getattr(run, unit))
+                    figures[-1] += f" ({gains[f'{unit} with {name}'][-1]:.2f}x fewer)"
+            flash = f"{run.flash_bytes:,}" + (f" (theirs {theirs.flash_bytes:,})" if theirs else "")
+            sizes = f"flash {flash}; RAM {model.report['ram_bytes']:,}; stack {run.stack_bytes}"
+            print(f"  {name:<5} {', '.join(figures)}; {sizes}")
 
 
-def main(folder: str, *names: str) -> None:
-    chip, gains = CHIPS["cortex-m4"], defaultdict(list)
-    for name in names or THEIRS:
-        path, theirs = Path(folder, f"{name}_int8.tflite"), THEIRS[name]
-        with tempfile.TemporaryDirectory() as exported:
-            start = time.perf_counter()
-            model = es.quantize(path, target=chip.name, in_place=True)
-            model.export(exported)
-            seconds, report = time.perf_counter() - start, model.report
-            usual = es.quantize(path, target=chip.name).report
+def main(folder: str, *targets: str) -> None:
+    for target in targets or CORES:
+        gains: dict[str, list[float]] = defaultdict(list)
+        for name, activations in TFLITE_MICRO_ACTIVATIONS.items():
+            print(f"{name} for {target}; TFLite Micro's activations take {activations:,} bytes")
+            theirs = THEIRS.get(target, {}).get(name)
+            measure(Path(folder, f"{name}_int8.tflite"), target, theirs, gains)
+        for what, ratios in gains.items():
             print(
-                f"{name}: quantised in {seconds:.1f} s; RAM with the input and the output "
-                f"{report['total_ram_bytes']:,} bytes, TFLite Micro's {theirs.activation_bytes:,}; "
-                f"not in place {usual['total_ram_bytes']:,}, of which arena {usual['ram_bytes']:,}"
+                f"{target}: {statistics.geometric_mean(ratios):.2f}x fewer {what} (geometric mean)"
             )
-            rows = np.random.default_rng(0).integers(-128, 128, (1, report["input"]["size"]), "i1")
-            expected = reference(path, rows[0])
-            for compiler in cross_compilers(chip.gcc, chip.zig):
-                for level in ("-O2", "-O3"):
-                    build = f"{'clang' if compiler.is_zig else 'gcc'} {level}"
-                    run = on_cortex(Path(exported), rows, expected, compiler, optimisation=level)
-                    if not np.array_equal(run.outputs[0], expected):
-                        sys.exit(f"{name} with {build} differs from TFLite Micro")
-                    gains[build].append(theirs.instructions / run.counts[0])
-                    share = run.flash_bytes / theirs.flash_bytes
-                    print(
-                        f"  {build:<9} {run.counts[0]:>10,} instructions, {gains[build][-1]:.2f}x "
-                        f"fewer; flash {run.flash_bytes:,}, {share:.1%} of theirs; "
-                        f"static data {run.static_bytes:,}; stack {run.stack_bytes}"
-                    )
-    for build, ratios in gains.items():
-        print(f"{build}: {statistics.geometric_mean(ratios):.2f}x fewer as a geometric mean")
 
 
 if __name__ == "__main__":

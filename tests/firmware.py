@@ -73,12 +73,12 @@ def needs_simulator(target):
 
 
 def on_chip(model, folder, inputs, target, **options):
-    """A Cortex-M is built with each compiler that there is, and they must agree."""
+    """A 32-bit core is built with each compiler that there is, and they must agree."""
     needs_simulator(target)
     if target == "avr":
         return simulators.on_avr(folder, inputs, type_of(model, "output"), **options)
     like = np.zeros(model.report["output"]["size"], type_of(model, "output"))
     compilers = cross_compilers(CHIPS[target].gcc, CHIPS[target].zig)
-    first, *others = (simulators.on_cortex(folder, inputs, like, x, False) for x in compilers)
+    first, *others = (simulators.on_core(target, folder, inputs, like, x, False) for x in compilers)
     assert all(np.array_equal(x.outputs, first.outputs) for x in others)
     return first

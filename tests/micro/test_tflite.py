@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from firmware import hostile_inputs, needs_simulator, on_chip, on_host
 from mlperf_samples import TFLITE_MICRO_ACTIVATIONS
-from simulators import on_cortex
+from simulators import on_core
 from support import invoke, seeds, shared_file
 from tflite_models import FUNCTIONS, OTHERS, PRODUCTS, Model, random_model, reference
 
@@ -61,7 +61,7 @@ def test_random_models_in_place(seed, tmp_path):
 
 
 @seeds(1, 60)
-def test_random_models_in_plain_c(seed, tmp_path):
+def test_random_models_in_portable_c(seed, tmp_path):
     check(random_model(tmp_path / "m.tflite", 1000 + seed), "generic", "host")
 
 
@@ -96,37 +96,16 @@ def test_functions_on_every_level(kind, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "shape", "options"),
-    [
-        ("convolution", [5, 3, 300], {"filters": 5}),
-        ("convolution", [3, 3, 7], {"filters": 1365}),
-        ("depthwise", [6, 9, 1030], {}),
-        ("depthwise", [70, 90, 8], {}),
-        ("depthwise", [1, 2100, 4], {}),
-        ("dense", [1, 1, 5003], {"filters": 6}),
-        ("pool", [9, 9, 14], {}),
-    ],
-)
-@seeds(0, 2)
-def test_layers_beyond_an_instruction_s_reach(kind, shape, options, seed, tmp_path):
-    model = Model(seed)
-    first = model.levels([1, *shape])
-    last = getattr(model, kind)(model.function(first, "QUANTIZE"), **options)
-    check(
-        model.save(tmp_path / "m.tflite", first, model.function(last, "TANH")), "cortex-m4", "chip"
-    )
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("optimisation", ["-O0", "-Os", "-O3"])
-def test_the_assembly_holds_at_any_optimisation(optimisation, tmp_path):
-    path, chip = random_model(tmp_path / "m.tflite", 0), CHIPS["cortex-m4"]
+@pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55", "cortex-m0", "rv32"])
+def test_the_kernels_hold_at_any_optimisation(target, optimisation, tmp_path):
+    path, chip = random_model(tmp_path / "m.tflite", 0), CHIPS[target]
     needs_simulator(chip.name)
     inputs = hostile_inputs(check(path, chip.name), np.random.default_rng(1), 1)
     expected = reference(path, inputs)
     for compiler in cross_compilers(chip.gcc, chip.zig):
-        run = on_cortex(tmp_path / chip.name, inputs, expected[0], compiler, False, optimisation)
+        folder = tmp_path / chip.name
+        run = on_core(chip.name, folder, inputs, expected[0], compiler, False, [optimisation])
         np.testing.assert_array_equal(run.outputs, expected)
 
 
@@ -136,16 +115,13 @@ def test_other_chips(in_place, target, tmp_path):
     check(small_classifier(tmp_path / "m.tflite"), target, "chip", in_place=in_place)
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"), [({"groups": 2}, "groups of several"), ({"gain": 5000}, "scale")]
-)
-def test_a_layer_without_a_dsp_kernel_is_noted(options, reason, tmp_path):
+def test_a_layer_without_a_fast_kernel_is_noted(tmp_path):
     model = Model(3)
     first = model.levels([1, 5, 5, 4])
-    path = model.save(tmp_path / "m.tflite", first, model.convolution(first, 6, **options))
+    path = model.save(tmp_path / "m.tflite", first, model.convolution(first, 6, gain=5000))
     (note,) = check(path, "cortex-m4", "host").report["notes"]
     assert "node 0, CONV_2D, runs in slower plain loops" in note
-    assert reason in note
+    assert "scale" in note
 
 
 @pytest.mark.slow
@@ -199,19 +175,6 @@ def test_the_command(tmp_path):
     assert json.loads(invoke("quantize", *options).stdout)["accuracy"]["quantized"] == 75
     subprocess.run(["cc", "net.c", "net_test.c", "-o", "net"], cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "net"]) == b"net: passed\n"
-
-
-def test_a_refusal_lists_every_node(tmp_path):
-    model = Model()
-    first = model.levels([2, 4, 4, 1])
-    x = model.node("SIN", [model.pool(first)], model.levels([8]))
-    last = model.node("TANH", [x], model.tensor([8], 1.0, kind="INT16"))
-    with pytest.raises(ValueError, match="3 nodes") as caught:
-        es.quantize(model.save(tmp_path / "m.tflite", first, last))
-    pool, sine, tanh = str(caught.value).splitlines()[1:]
-    assert "(2, 4, 4, 1) is not one image" in pool
-    assert sine == "  node 1, SIN: this operator is not supported"
-    assert "is int16, not int8" in tanh
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""Runs an exported `model.c` on simulated chips: an ATmega328P in avr8js, a Cortex-M in Unicorn."""
+"""Runs an exported `model.c` on simulated chips.
+
+An ATmega328P runs in avr8js, a Cortex-M55 in QEMU, and the other cores in Unicorn.
+"""
 
 import importlib.util
 import io
@@ -9,6 +12,8 @@ import struct
 import subprocess
 import sys
 import tempfile
+from bisect import bisect
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -23,18 +28,25 @@ from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.compilers import Compiler
 from einsmith.toolchain.cross import cross_compilers
 
+from .timings import TIMINGS
+
 FIRMWARE = Path(__file__).parent
 _STRICT = ("-std=c99", "-Wall", "-Wextra", "-Werror")
 _LEAN = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections")
-_RAM, _REGION = 0x2000_0000, 1 << 23
+_FLASH, _RAM, _REGION = 0x6000_0000, 0x7000_0000, 1 << 23
 
 
 class Simulated(NamedTuple):
     outputs: Array
-    counts: list[int]  # These are cycles on an AVR, and instructions on a Cortex-M.
     flash_bytes: int
     static_bytes: int  # This counts only the model's own.
     stack_bytes: int
+    cycles: float  # This is a row's mean. It is an estimate but on an AVR, and 0 on a Cortex-M55.
+    profile: dict[str, float]  # These are the instructions of a row in each function.
+
+    @property
+    def instructions(self) -> int:
+        return round(sum(self.profile.values()))
 
 
 class ElfSection(NamedTuple):
@@ -70,6 +82,8 @@ def _node(*arguments: str, text: str = "") -> subprocess.CompletedProcess[str]:
 @cache
 def lacking(target: str) -> str | None:
     """Returns what to install, if the target cannot be simulated here."""
+    if target == "cortex-m55" and not shutil.which("qemu-system-arm"):
+        return "apt install qemu-system-arm"
     if target != "avr":
         has_compiler = cross_compilers(CHIPS[target].gcc, CHIPS[target].zig)
         is_ready = has_compiler and importlib.util.find_spec("unicorn")
@@ -104,73 +118,137 @@ def on_avr(folder: Path, inputs: Array, output_type: DType, optimisation: str = 
     outputs = np.frombuffer(bytes.fromhex(result["output"]), output_type).reshape(len(inputs), -1)
     ports = 0 if _is_in_place(folder) else inputs[0].nbytes + outputs[0].nbytes
     static = sum(x.size for x in sections if x.is_writable) - ports
-    return Simulated(outputs, result["cycles"], len(flash), static, result["stack"])
+    return Simulated(outputs, len(flash), static, result["stack"], np.mean(result["cycles"]), {})
 
 
-def on_cortex(
+def _image(folder: Path, compiler: Compiler, entry: str, arguments: Sequence[object]) -> bytes:
+    flags = ["-ffreestanding", f"-Wl,-T,{FIRMWARE / 'core.ld'}", f"-Wl,--entry={entry}"]
+    runtime = [] if compiler.is_zig else [FIRMWARE / "memory.c", "-nostdlib", "-lgcc"]
+    return _linked(compiler, [*flags, "-I", folder, folder / "model.c", *arguments, *runtime])
+
+
+def _sizes(sections: Sequence[ElfSection]) -> tuple[int, int]:
+    return sum(len(x.content) for x in sections), sum(x.size for x in sections if x.is_writable)
+
+
+def _traced(log: Path, rows: int) -> dict[str, float]:
+    """Reads QEMU's log, which lists a block's instructions once, and then names it at each run."""
+    lengths, counts, pending = {}, Counter(), 0
+    with log.open() as lines:
+        for line in lines:
+            if line.startswith("Trace"):
+                if pending:
+                    lengths[line], pending = pending, 0
+                counts[line] += 1
+            pending += line.startswith(" ---- ")
+    profile = Counter()
+    for line, count in counts.items():
+        profile[line.rpartition("]")[2].strip()] += count * lengths[line] / rows
+    return {name: count for name, count in profile.items() if name != "reset"}
+
+
+def _in_qemu(image: bytes, inputs: Array, like_output: Array, counts: bool) -> Simulated:
+    with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
+        Path(folder, "firmware").write_bytes(image)
+        Path(folder, "rows").write_bytes(inputs.tobytes())
+        board = ["-M", "mps3-an547", "-nodefaults", "-display", "none", "-semihosting"]
+        tracing = ["-d", "op_opt,exec,nochain", "-D", "log"] * counts
+        command = ["qemu-system-arm", *board, *tracing, "-kernel", "firmware"]
+        subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=600)
+        written = Path(folder, "results").read_bytes()
+        profile = _traced(Path(folder, "log"), len(inputs)) if counts else {}
+    outputs = np.frombuffer(written[:-4], like_output.dtype).reshape(len(inputs), -1)
+    depth = int.from_bytes(written[-4:], "little")
+    return Simulated(outputs, *_sizes(read_elf(image)[1]), depth, 0, profile)
+
+
+class _Emulator:
+    """A core in Unicorn that holds a program, and may count the blocks that it runs."""
+
+    def __init__(self, core: str, image: bytes) -> None:
+        import unicorn
+        from unicorn import arm_const as arm
+        from unicorn import riscv_const as riscv
+
+        self._image, self._timings, self._is_arm = image, TIMINGS[core], core != "rv32"
+        if self._is_arm:
+            self.cpu = unicorn.Uc(
+                unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS
+            )
+            self._registers = [getattr(arm, f"UC_ARM_REG_{x}") for x in ("R0", "R1", "SP", "LR")]
+        else:
+            self.cpu = unicorn.Uc(unicorn.UC_ARCH_RISCV, unicorn.UC_MODE_RISCV32)
+            self._registers = [
+                getattr(riscv, f"UC_RISCV_REG_{x}") for x in ("A0", "A1", "SP", "RA")
+            ]
+        self.entry, self.sections = read_elf(image)
+        for start in (_FLASH, _RAM):
+            self.cpu.mem_map(start, _REGION)
+        for section in self.sections:
+            self.cpu.mem_write(section.address, section.content)
+        self._blocks: Counter[tuple[int, int]] = Counter()
+        self._jumps = self._next = 0
+
+    def call(self, function: int, first: int, second: int) -> None:
+        stop = _FLASH + _REGION - 4
+        values = first, second, _RAM + _REGION, stop | self._is_arm
+        for register, value in zip(self._registers, values, strict=True):
+            self.cpu.reg_write(register, value)
+        self.cpu.emu_start(function, stop)
+
+    def start_counting(self) -> None:
+        from unicorn import UC_HOOK_BLOCK
+
+        def count(_: Any, address: int, size: int, __: Any) -> None:
+            self._blocks[address, size] += 1
+            self._jumps += address != self._next
+            self._next = address + size
+
+        self.cpu.hook_add(UC_HOOK_BLOCK, count)
+
+    def counted(self, rows: int) -> tuple[float, dict[str, float]]:
+        symbols = ELFFile(io.BytesIO(self._image)).get_section_by_name(".symtab").iter_symbols()
+        starts = sorted(
+            (x["st_value"] & ~1, x.name) for x in symbols if x["st_info"]["type"] == "STT_FUNC"
+        )
+        cycles, profile = self._jumps * self._timings.refill, Counter()
+        for (address, size), count in self._blocks.items():
+            each = self._timings.cycles_of(self.cpu.mem_read(address, size))
+            cycles += count * sum(each)
+            profile[starts[bisect(starts, (address + 1,)) - 1][1]] += count * len(each) / rows
+        return cycles / rows, dict(profile)
+
+
+def on_core(
+    core: str,
     folder: Path,
     inputs: Array,
     like_output: Array,
     compiler: Compiler,
-    counts_instructions: bool = True,
-    optimisation: str = "-O2",
+    counts: bool = True,
+    flags: Sequence[object] = ("-O2",),
 ) -> Simulated:
-    import unicorn
-    from unicorn import arm_const as arm
-
-    flags = [optimisation, "-ffreestanding", f"-Wl,-T,{FIRMWARE / 'cortex.ld'}", folder / "model.c"]
-    runtime = [] if compiler.is_zig else [FIRMWARE / "memory.c", "-nostdlib", "-lgcc"]
-    if in_place := _is_in_place(folder):
-        flags += ["-I", folder, FIRMWARE / "in_place.c"]
-    flags += [f"-Wl,--entry={'locate' if in_place else 'model_run'}"]
-    entry, sections = read_elf(_linked(compiler, [*flags, *runtime]))
-    cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS)
-    for start in (0, _RAM):
-        cpu.mem_map(start, _REGION)
-    for section in sections:
-        cpu.mem_write(section.address, section.content)
-    given, taken, stack, stop = (
-        _RAM + _REGION // 2,
-        _RAM + _REGION * 3 // 4,
-        _RAM + _REGION,
-        _REGION - 4,
-    )
-    counts: list[int] = []
-
-    def call(function: int, first: int, second: int) -> None:
-        for register, value in (("R0", first), ("R1", second), ("SP", stack), ("LR", stop | 1)):
-            cpu.reg_write(getattr(arm, f"UC_ARM_REG_{register}"), value)
-        cpu.emu_start(function, stop)
-
-    @cache
-    def instructions_in(address: int, size: int) -> int:
-        """Counts a block's Thumb instructions. One that starts with 11101 or more has 32 bits."""
-        halves, found = iter(struct.unpack(f"<{size // 2}H", cpu.mem_read(address, size))), 0
-        for half in halves:
-            found += 1
-            if half >= 0xE800:
-                next(halves)
-        return found
-
-    def count(_: Any, address: int, size: int, __: Any) -> None:
-        counts[-1] += instructions_in(address, size)
-
+    """Runs the model on a 32-bit core, which the compiler builds for."""
+    if core == "cortex-m55":
+        image = _image(folder, compiler, "reset", [FIRMWARE / "an547.c", *flags])
+        return _in_qemu(image, inputs, like_output, counts)
+    in_place = _is_in_place(folder)
+    entry, sources = ("locate", [FIRMWARE / "in_place.c"]) if in_place else ("model_run", [])
+    emulator = _Emulator(core, _image(folder, compiler, entry, [*sources, *flags]))
+    cpu, run = emulator.cpu, emulator.entry
+    given, taken = _RAM + _REGION // 2, _RAM + _REGION * 3 // 4
     if in_place:
-        call(entry, given, 0)
-        entry, given, taken = struct.unpack("<3I", cpu.mem_read(given, 12))
-    if counts_instructions:
-        cpu.hook_add(unicorn.UC_HOOK_BLOCK, count)
+        emulator.call(run, given, 0)
+        run, given, taken = struct.unpack("<3I", cpu.mem_read(given, 12))
+    if counts:
+        emulator.start_counting()
     paint = b"\xa5" * 4096  # What the model leaves of it shows how deep its stack went.
-    cpu.mem_write(stack - len(paint), paint)
+    cpu.mem_write(_RAM + _REGION - len(paint), paint)
     outputs = []
     for row in inputs:
-        counts.append(0)
         cpu.mem_write(given, row.tobytes())
-        call(entry, given, taken)
+        emulator.call(run, given, taken)
         outputs.append(np.frombuffer(cpu.mem_read(taken, like_output.nbytes), like_output.dtype))
-    depth = len(cpu.mem_read(stack - len(paint), len(paint)).lstrip(paint[:1]))
-    flash, static = (
-        sum(len(x.content) for x in sections),
-        sum(x.size for x in sections if x.is_writable),
-    )
-    return Simulated(np.array(outputs), counts, flash, static, depth)
+    depth = len(cpu.mem_read(_RAM + _REGION - len(paint), len(paint)).lstrip(paint[:1]))
+    sizes = _sizes(emulator.sections)
+    return Simulated(np.array(outputs), *sizes, depth, *emulator.counted(len(inputs)))

@@ -1,7 +1,7 @@
 """Describes the targets of `quantize`, which change how the C is written but not its results."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,9 @@ class Chip:
     may_be_avr: bool = False  # An AVR's flash needs instructions of its own.
     is_avr: bool = False
     has_dsp: bool = False  # These are Arm's instructions on pairs of 16-bit numbers.
+    kernels: Literal["plain", "portable", "dsp", "helium"] = "portable"  # They run the products.
+    tile_pixels: int = 1  # The registers hold four sums for each of so many pixels.
+    loads_signed_bytes: bool = True  # Otherwise each takes a second instruction.
     most_constant_bytes: int = 1 << 31
     most_array_bytes: int = 1 << 31
 
@@ -26,16 +29,10 @@ class CodeOptions(NamedTuple):
     in_place: bool
 
 
-def _cortex(core: str, has_dsp: bool = False) -> Chip:
-    gcc = ("arm-none-eabi-gcc", f"-mcpu=cortex-{core}", "-mthumb")
-    zig = ("-target", "thumb-freestanding-eabi", f"-mcpu=cortex_{core}")
-    return Chip(f"cortex-{core}", f"an Arm Cortex-{core.upper()}", gcc, zig, has_dsp=has_dsp)
-
-
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("generic", "any processor", may_be_avr=True),
+        Chip("generic", "any processor", may_be_avr=True, tile_pixels=2),
         Chip(
             "avr",
             "an 8-bit AVR",
@@ -43,11 +40,41 @@ CHIPS = {
             optimisation="-Os",
             may_be_avr=True,
             is_avr=True,
+            kernels="plain",
             most_constant_bytes=63 << 10,  # 16-bit pointers reach this much, after the vectors.
             most_array_bytes=(1 << 15) - 1,
         ),
-        _cortex("m0"),
-        _cortex("m4", has_dsp=True),
+        Chip(
+            "cortex-m0",
+            "an Arm Cortex-M0",
+            gcc=("arm-none-eabi-gcc", "-mcpu=cortex-m0", "-mthumb"),
+            zig=("-target", "thumb-freestanding-eabi", "-mcpu=cortex_m0"),
+            loads_signed_bytes=False,
+        ),
+        Chip(
+            "cortex-m4",
+            "an Arm Cortex-M4",
+            gcc=("arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mthumb"),
+            zig=("-target", "thumb-freestanding-eabi", "-mcpu=cortex_m4"),
+            has_dsp=True,
+            kernels="dsp",
+        ),
+        Chip(
+            "cortex-m55",
+            "an Arm Cortex-M55",
+            gcc=("arm-none-eabi-gcc", "-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard"),
+            zig=("-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m55+mve"),
+            has_dsp=True,
+            kernels="helium",
+            tile_pixels=2,
+        ),
+        Chip(
+            "rv32",
+            "a 32-bit RISC-V core",
+            gcc=("riscv64-unknown-elf-gcc", "-march=rv32imc", "-mabi=ilp32"),
+            zig=("-target", "riscv32-freestanding-none", "-mcpu=generic_rv32+m+c"),
+            tile_pixels=4,
+        ),
     )
 }
 

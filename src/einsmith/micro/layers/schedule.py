@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from einsmith.micro.chips import Chip
-from einsmith.micro.layers.dsp import dsp_kernel
-from einsmith.micro.layers.kernels import LayerKernel, plain_kernel
 from einsmith.micro.layers.nests import has_kernel, nests_of
 from einsmith.micro.layers.nests.terms import constant_array
+from einsmith.micro.layers.selection import kernel_for
 from einsmith.micro.program.arena import kernel_lead
 from einsmith.micro.program.formulas import indices_for
 from einsmith.micro.program.lowering import check_work
@@ -27,7 +26,7 @@ from einsmith.micro.program.values import (
     signed_range,
     substituted,
 )
-from einsmith.models.graph import Graph, Node, Tensor, integer
+from einsmith.models.graph import Graph, Node, Tensor
 from einsmith.models.graph import operators as op
 
 
@@ -39,19 +38,11 @@ def _buffer(tensor: Tensor) -> FlatArray:
     return buffer
 
 
-def _kernel(node: Node, chip: Chip, notes: list[str]) -> LayerKernel:
-    if chip.has_dsp and isinstance(node.operator, integer.Int8Convolution):
-        if isinstance(found := dsp_kernel(node.operator), LayerKernel):
-            return found
-        notes.append(f"{node.place}, {node.name}, runs in slower plain loops, since {found}")
-    return plain_kernel(node)
-
-
 def call_of(
     node: Node, inputs: tuple[FlatArray, ...], output: FlatArray, chip: Chip, notes: list[str]
 ) -> KernelCall:
     """Returns the call of the chip's best kernel for a node."""
-    kernel = _kernel(node, chip, notes)
+    kernel = kernel_for(node, chip, notes)
     scratch = FlatArray("scratch", kernel.scratch_words, bits=32) if kernel.scratch_words else None
     return KernelCall(node, kernel, inputs, output, scratch)
 
