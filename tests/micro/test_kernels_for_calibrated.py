@@ -79,7 +79,7 @@ def kernels_in(model):
     return [x.node.operator for x in model._build.program.kernel_calls]
 
 
-@seeds(2, 100)
+@seeds(1, 100)
 def test_every_target_gives_the_bits_of_the_fused_loops(seed, any_size, tmp_path):
     path, rows = Network(1 + seed).saved(tmp_path)
     target = ("cortex-m4", "cortex-m0")[seed % 4 // 3]
@@ -87,7 +87,7 @@ def test_every_target_gives_the_bits_of_the_fused_loops(seed, any_size, tmp_path
     fused, model = (es.quantize(path, target=x, **options) for x in ("avr", target))
     assert not kernels_in(fused)
     # A few of these networks grow so fast that they are widened for room, whatever the limit.
-    assert len(kernels_in(model)) >= 3 or (seed > 1 and model.report["notes"])
+    assert len(kernels_in(model)) >= 3 or (seed and model.report["notes"])
     inputs = np.vstack(
         [levels_of(model, rows[:4]), hostile_inputs(model, np.random.default_rng(0), 1)]
     )

@@ -99,10 +99,6 @@ def test_external_data(saved, tmp_path):
         ({"nodes": [make_node("Relu", ["w"], ["y"])]}, "does not depend on any input"),
         ({"nodes": [make_node("Cast", ["x"], ["y"], to=6)]}, "a cast to int32 changes its values"),
         ({"nodes": [make_node("ArgMax", ["x"], ["y"])]}, "it gives 6 labels"),
-        (
-            {"nodes": [make_node("Add", ["x", "z"], ["y"])], "inputs": {"x": (1, 6), "z": (1, 6)}},
-            "one input, but this has 2: 'x', 'z'",
-        ),
     ],
 )
 def test_refusals(changes, message, saved):
@@ -112,7 +108,7 @@ def test_refusals(changes, message, saved):
 def test_of_several_outputs_the_label_or_else_the_first_is_given(saved):
     nodes = [PRODUCT, make_node("Sin", ["y"], ["z"]), make_node("ArgMax", ["y"], ["label"], axis=1)]
     model = es.quantize(saved(nodes, outputs=["y", "z"]), calibrate=ROWS)
-    assert model.report["notes"] == ["the C gives the output 'y', and not 'z'"]
+    assert model.report["notes"] == ["the C gives the output 'y'; --all-outputs adds 'z'"]
     model = es.quantize(saved(nodes, outputs=["z", "label"]), calibrate=ROWS)
     assert np.array_equal(model(ROWS), (ROWS @ W).argmax(axis=1))
 

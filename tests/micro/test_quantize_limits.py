@@ -256,3 +256,14 @@ def test_a_model_is_called_on_a_data_frame_that_also_has_text(tmp_path):
     frame = pytest.importorskip("pandas").DataFrame(ROWS, columns=list("abcdefgh"))
     model = es.quantize(chain(tmp_path, 1), calibrate=frame)
     assert np.array_equal(model(frame.assign(remark="ok").iloc[:, ::-1]), model(ROWS))
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_an_8_bit_regression_does_not_saturate_just_past_its_rows(outputs, tmp_path):
+    rng = np.random.default_rng(0)
+    nodes = [node("MatMul", "x w", "h"), node("Relu", "h", "r"), node("MatMul", "r v", "y")]
+    w, v = (abs(rng.normal(size=x)).astype("f") for x in ((8, 12), (12, outputs)))
+    path, rows = saved(tmp_path, nodes, w=w, v=v), rng.uniform(0, 1, (2000, 1)).repeat(8, axis=1)
+    model = es.quantize(path, calibrate=rows, bits=8)
+    assert model.report["input"]["type"] == "int8_t"
+    np.testing.assert_allclose(model(np.full((1, 8), 1.4))[0], 1.4 * (w @ v).sum(axis=0), 0.02)

@@ -22,6 +22,17 @@ def _bytes(option: str, text: str | None) -> int | None:
     return int(float(match[1]) * {None: 1, "k": 1 << 10, "m": 1 << 20}[match[2]])
 
 
+def _pairs(texts: list[str]) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        given, _, made = map(str.strip, text.partition("="))
+        if given and made and given not in pairs:
+            pairs[given] = made
+        elif text.lower() != "none" or texts[1:]:
+            raise ValueError(f"--state takes none, or INPUT=OUTPUT once for each, not {text!r:.80}")
+    return pairs
+
+
 def quantize(
     model: Annotated[
         Path,
@@ -51,6 +62,17 @@ def quantize(
     scores: Annotated[
         bool, typer.Option("--scores", help="Give the scores instead of the label.")
     ] = False,
+    all_outputs: Annotated[
+        bool, typer.Option("--all-outputs", help="Give every output of an ONNX model.")
+    ] = False,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="INPUT=OUTPUT",
+            help="An ONNX input that is the last call's output, or none. Repeat it for several. "
+            "By default, names such as state or h0 decide.",
+        ),
+    ] = None,
     clip_tanh: Annotated[
         bool, typer.Option("--clip-tanh", help="tanh clips to [-1, 1], as in the SeeDot of 2019.")
     ] = False,
@@ -96,6 +118,8 @@ def quantize(
         link=link or (),
         in_place=in_place,
         label=label,
+        all_outputs=all_outputs,
+        state=_pairs(state) if state else None,
     )
     paths = list(map(str, quantized.export(output, overwrite=overwrite)))
     answer(

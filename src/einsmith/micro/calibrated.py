@@ -27,6 +27,7 @@ from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import Classes, Dataset, read_dataset
 from einsmith.models.graph import Graph
 from einsmith.models.onnx import read_runnable_onnx
+from einsmith.models.onnx.ends import WantedEnds
 from einsmith.models.seedot.files import read_seedot
 from einsmith.models.tflite.reader import is_tflite
 
@@ -63,7 +64,14 @@ class FloatModel:
         names = classes.names if classes else ()
         sizes = total_size(program.inputs), total_size(program.outputs)
         wanted = DataRequirements(*sizes, count, names, labels, predict)
-        first = read_dataset(calibrate, "calibrate", wanted, self.notes)
+        try:
+            first = read_dataset(calibrate, "calibrate", wanted, self.notes)
+        except ValueError as error:
+            if len(program.given) == 1:
+                raise
+            listed = ", ".join(f"{x.name!r:.80} ({x.size:,})" for x in program.inputs)
+            hints = [f"a row holds {listed}", *self.notes]
+            raise ValueError("; ".join([str(error), *hints])) from None
         others = [] if test is None else [read_dataset(test, "test", wanted, self.notes, first)]
         return [x._replace(inputs=with_state(program, x.inputs)) for x in (first, *others)]
 
@@ -80,17 +88,23 @@ def _count_labels(program: LoopProgram) -> int:
     return next((max(2, x.bounds[1] - x.bounds[0] + 1) for x in labels), 0)
 
 
-def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]) -> FloatModel:
+def read_model(
+    path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path], ends: WantedEnds
+) -> FloatModel:
     notes: list[str] = []
+    output_names: list[str] = []
     if path.suffix.lower() != ".onnx" and not is_tflite(path):
+        if ends.state:
+            raise ValueError("a SeeDot program has one input, so it takes no --state")
         graph, classes, check = read_seedot(path, clip_tanh), None, None
     elif clip_tanh or linked:
         raise ValueError(f"{'--clip-tanh' if clip_tanh else '--link'} is for SeeDot programs")
     else:
-        runnable = read_runnable_onnx(path, scores, notes)
+        runnable = read_runnable_onnx(path, scores, notes, ends)
         from einsmith.micro.checking import FileCheck  # It imports onnx, which is optional.
 
         graph, classes, check = runnable.graph, runnable.classes, FileCheck(runnable, notes)
+        output_names = runnable.output_names
     if scores and graph.outputs[0].is_integer:
         if not (ranked := scores_of(graph)):
             raise ValueError(
@@ -99,6 +113,10 @@ def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]
         graph = replace(graph, outputs=(ranked,))
         classes = classes or Classes(tuple(range(max(2, graph.outputs[0].size))))
     program = lower(graph)
+    if len(graph.inputs + graph.outputs) > 2:
+        names = [*(x.name for x in graph.inputs), *output_names]
+        for port, name in zip(program.inputs + program.outputs, names, strict=True):
+            port.name = name
     functions = linked_functions(program, linked)
     model = FloatModel(graph, program, classes, check, linked, functions, notes)
     notes += [

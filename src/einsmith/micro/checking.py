@@ -8,6 +8,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.program.evaluate import in_floats
 from einsmith.micro.program.lowering import lower
 from einsmith.micro.program.steps import LoopProgram
+from einsmith.micro.program.values import split_rows
 from einsmith.micro.scales.spreads import spreads_of
 from einsmith.models.graph import Graph
 from einsmith.models.onnx.reference import OnnxReference
@@ -43,25 +44,27 @@ class FileCheck:
             return own
 
     def _outputs(self, program: LoopProgram, rows: Array, own: Array) -> Array:
-        result, scores = self._runnable.result, self._runnable.scores
+        results = list(filter(None, self._runnable.results))
         count = np.clip(_CHECKED_ELEMENTS // max(1, self._reference.elements), 1, _CHECKED_ROWS)
         sample = slice(None, None, ceil_div(len(rows), int(count)))
-        if result is None:
+        if len(results) < len(program.outputs):
             return own
-        spreads = 0 if result.tensor.is_integer else spreads_of(program, own)
-        is_alike = self._agrees(result, rows[sample], own[sample], spreads)
-        if is_alike and scores:  # The scores show a fault that changes few labels.
-            found = _in_floats(scores.graph, rows[sample])
-            is_alike = self._agrees(scores.value, rows[sample], found, np.median(abs(found)))
-        if is_alike:
+        spreads = np.nan_to_num(spreads_of(program, own)[None], posinf=0)
+        parts = (split_rows(x, program.outputs).values() for x in (own[sample], spreads))
+        checks = list(zip(results, *parts, strict=True))
+        for value, graph in self._runnable.inner:  # They show a fault that changes few outputs.
+            found = _in_floats(graph, rows[sample])
+            checks.append((value, found, np.median(abs(found))))
+        wrong = next((x for x, *found in checks if not self._agrees(x, rows[sample], *found)), None)
+        if wrong is None:
             return own
-        call = self._reference.first_misread(result, rows[sample])
+        call = self._reference.first_misread(wrong, rows[sample])
         where = f"{call.place:.200} ({call.proto.op_type:.80})" if call else "the model"
         fault = f"einsmith's version of {where} differs from the file's, even in floating point"
         if call and call.kind in ("Cast", "CastLike"):
             fault += ": it does not round to a float of 16 bits, so export the model in float32"
         self.fault = fault
-        return self._values(result, rows)
+        return np.hstack([self._values(x, rows) for x in results])
 
     def _values(self, wanted: OnnxValue, rows: Array) -> Array:
         values = self._reference.values(wanted, rows)

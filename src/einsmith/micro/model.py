@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -28,6 +28,7 @@ from einsmith.models.data.columns import ColumnChoice, check_order
 from einsmith.models.data.tables import as_numbers
 from einsmith.models.files import read_prequantized
 from einsmith.models.onnx import read_tree_onnx
+from einsmith.models.onnx.ends import WantedEnds
 
 PathName: TypeAlias = "str | os.PathLike[str]"
 
@@ -171,6 +172,8 @@ def quantize(
     link: "PathName | Iterable[PathName]" = (),
     in_place: bool = False,
     label: str | int | Sequence[str | int] | None = None,
+    all_outputs: bool = False,
+    state: Mapping[str, str] | None = None,
 ) -> QuantizedModel:
     """Compiles an ONNX or TFLite model, a SeeDot program, or a trainer's folder, to integer C.
 
@@ -185,6 +188,9 @@ def quantize(
 
     `in_place` puts the input and the output in the model's own memory, where later layers reuse
     their bytes.
+
+    An ONNX model gives its label or its first output, or with `all_outputs`, every one. `state`
+    maps each input that is state to the output that the next call takes. By default, names decide.
     """
     if bits not in (8, 16, "mixed", None):
         raise ValueError(f"bits must be 8, 16 or 'mixed', not {bits!r:.80}")
@@ -192,7 +198,12 @@ def quantize(
         raise TypeError(
             f"the model is the path of a file or a folder, not a {type(model).__name__}"
         )
+    if not isinstance(state, Mapping | None):
+        raise ValueError(f"state must map inputs' names to outputs' names, not be {state!r:.80}")
+    if scores and all_outputs:
+        raise ValueError("--scores replaces the label, and --all-outputs keeps it; choose one")
     check_name(name)
+    ends = WantedEnds(bool(all_outputs), state)
     options = CodeOptions(chip_named(target), name, bool(in_place))
     limits = BuildLimits(
         _limit("max_loss", max_loss, numbers.Real),
@@ -204,7 +215,7 @@ def quantize(
     inputs = _files_among(model, calibrate, test, *linked)
 
     notes: list[str] = []
-    if graph := read_prequantized(Path(model), notes):
+    if graph := read_prequantized(Path(model), notes, ends):
         needless = {"--calibrate": calibrate is not None, f"--bits {bits}": bits not in (8, None)}
         needless |= {"--clip-tanh": clip_tanh, "--link": bool(linked)}
         needless |= {"--max-loss": max_loss is not None}
@@ -214,7 +225,9 @@ def quantize(
         return QuantizedModel(*compiled, [], inputs)
     is_onnx = Path(model).suffix.lower() == ".onnx" and not (clip_tanh or linked)
     trees = read_tree_onnx(Path(model), scores, notes) if is_onnx else None
-    source = trees or read_model(Path(model), scores, clip_tanh, linked)
+    if trees and (all_outputs or state):
+        raise ValueError(f"{model} has trees, so it takes neither --all-outputs nor --state")
+    source = trees or read_model(Path(model), scores, clip_tanh, linked, ends)
     if calibrate is None:
         raise ValueError(f"{model} needs rows of data to set its scales: pass --calibrate")
     if not isinstance(source, FloatModel):

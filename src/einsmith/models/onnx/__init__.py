@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from einsmith.extras import how_to_install
 from einsmith.models.graph import Graph
+from einsmith.models.onnx.ends import USUAL_ENDS, WantedEnds
 from einsmith.models.tflite.flatbuffer import TfliteFile, read_file
 from einsmith.models.tflite.reader import is_tflite
 
@@ -35,8 +36,10 @@ def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_runnable_onnx(path: Path, wants_scores: bool, notes: list[str]) -> "Runnable":
-    """Returns the graph for one example, with weights, one input, one output and no opaque node.
+def read_runnable_onnx(
+    path: Path, wants_scores: bool, notes: list[str], ends: WantedEnds = USUAL_ENDS
+) -> "Runnable":
+    """Returns the graph for one example, with its weights and no opaque node.
 
     A float `.tflite` file is translated to ONNX first. If it `wants_scores`, a label is the plain
     argmax of the model's own scores, and the classes say how the model itself chooses.
@@ -49,12 +52,13 @@ def read_runnable_onnx(path: Path, wants_scores: bool, notes: list[str]) -> "Run
     given = read_file(path) if is_tflite(path) else load_model(path, with_weights=True)
     try:
         model = as_onnx(given) if isinstance(given, TfliteFile) else given
-        return RunnableReader(model, path.parent).read_runnable(wants_scores, notes)
+        ends = ends._replace(all_outputs=ends.all_outputs or (is_tflite(path) and not wants_scores))
+        return RunnableReader(model, path.parent).read_runnable(wants_scores, notes, ends)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_quantized_onnx(path: Path, notes: list[str]) -> Graph | None:
+def read_quantized_onnx(path: Path, notes: list[str], ends: WantedEnds) -> Graph | None:
     """Returns the graph of integer operators, or None if the model's activations are floats."""
     _require_onnx(path)
     from einsmith.models.onnx.loading import load_model
@@ -65,7 +69,7 @@ def read_quantized_onnx(path: Path, notes: list[str]) -> Graph | None:
         return None
     try:
         to_qdq(model, notes)
-        return QuantizedReader(model, path.parent).read_quantized(notes)
+        return QuantizedReader(model, path.parent).read_quantized(notes, ends)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

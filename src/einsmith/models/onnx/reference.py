@@ -17,6 +17,7 @@ from onnx.reference import ReferenceEvaluator
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Graph
 from einsmith.models.onnx.calls import OnnxCall
+from einsmith.models.onnx.ends import USUAL_ENDS
 from einsmith.models.onnx.runnable import LoweredNode, Runnable, RunnableReader
 from einsmith.models.onnx.values import OnnxValue, dtype_of
 
@@ -102,10 +103,17 @@ class OnnxReference:
 
     def values(self, wanted: OnnxValue, rows: Array) -> Array:
         """Returns that tensor's elements for each row."""
+        start = 0
+        for given in self._runnable.given:
+            if given is wanted:
+                return rows[:, start : start + given.tensor.size]
+            start += given.tensor.size
         count = max(1, _ELEMENTS_AT_ONCE // max(1, self.elements))
         found: list[Array] = []
         for first in range(0, len(rows), count):
-            results: Sequence[Array] = list(rows[first : first + count])
+            results: Sequence[Array] = [np.asarray(wanted.tensor.values)] * len(
+                rows[first : first + count]
+            )
             for evaluation in self._evaluations(wanted, rows[first : first + count]):
                 *_, results = evaluation.outputs.values()
             found += map(np.ravel, results)
@@ -127,11 +135,13 @@ class OnnxReference:
             if not needed.isdisjoint(map(id, lowered.outputs)):
                 lowered_nodes.append(lowered)
                 needed.update(id(x) for x in lowered.call.operands if x)
-        given = self._runnable.input
-        dtype = dtype_of(given.type.tensor_type.elem_type)
-        if dtype.kind in "biu" and np.array_equal(rows.astype(dtype), rows):
-            rows = rows.astype(dtype)  # A node's other inputs have that type.
-        known: dict[int, Sequence[Any]] = {id(given): list(rows.reshape(-1, *given.shape))}
+        known: dict[int, Sequence[Any]] = {}
+        for given in self._runnable.given:
+            own, rows = np.hsplit(rows, [given.tensor.size])
+            dtype = dtype_of(given.type.tensor_type.elem_type)
+            if dtype.kind in "biu" and np.array_equal(own.astype(dtype), own):
+                own = own.astype(dtype)  # A node's other inputs have that type.
+            known[id(given)] = list(own.reshape(-1, *given.shape))
         for lowered in reversed(lowered_nodes):
             inputs = [
                 known.get(id(x)) or [_doubled(x and x.tensor.values)] * len(rows)
@@ -184,7 +194,7 @@ class OnnxReference:
             if node.op_type == "Resize":  # Its scales are float32, whatever its data is.
                 constants = {name: _single(x) for name, x in constants.items() if name}
             model = _model_of(node, given, constants, [node.output[position]], lowered.call.opsets)
-            graph = RunnableReader(model, Path()).read_runnable(False, []).graph
+            graph = RunnableReader(model, Path()).read_runnable(False, [], USUAL_ENDS).graph
             rows = np.reshape(inputs[data][first : first + count], (count, -1)).astype(float)
             results += list(self._run_graph(graph, rows))
         return [x.reshape([axis.dim_value for axis in shape.dim]) for x in results]

@@ -1,18 +1,20 @@
 """Reads a model that is to run: loads its weights, and lowers every operator."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
 from einsmith.models.data.datasets import Classes
-from einsmith.models.graph import Graph, Node, Opaque, Tensor
+from einsmith.models.graph import Graph, Node, Opaque, State, Tensor
 from einsmith.models.graph.graphs import MAX_ELEMENTS
 from einsmith.models.onnx.calls import CannotRun, OnnxCall
 from einsmith.models.onnx.dimensions import OpenDimensions
+from einsmith.models.onnx.ends import WantedEnds, state_pairs
 from einsmith.models.onnx.inference import fold, infer_types
 from einsmith.models.onnx.lowerings import INTEGER_LOWERINGS, LOWERINGS
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape, plain_name
@@ -38,19 +40,22 @@ class LoweredNode(NamedTuple):
     outputs: list[OnnxValue]
 
 
-class Scores(NamedTuple):
+class InnerValue(NamedTuple):
+    """A value of the file that is no output of the C: a label's scores, or the next state."""
+
     value: OnnxValue
-    graph: Graph  # This graph ends in the scores.
+    graph: Graph  # It takes the inputs and then the state, and ends in this value.
 
 
 class Runnable(NamedTuple):
     graph: Graph
     classes: Classes | None
+    output_names: list[str]
     # The rest are the file's own, once constants are worked out, for `onnx.reference` to run.
     lowered_nodes: list[LoweredNode]
-    input: OnnxValue
-    result: OnnxValue | None  # It is None for a comparison's margin, which the file does not hold.
-    scores: Scores | None  # A label is chosen from these.
+    given: list[OnnxValue]  # They are the inputs, and then the state.
+    results: list[OnnxValue | None]  # The file does not hold a comparison's margin.
+    inner: list[InnerValue]
 
 
 class RunnableReader(Reader):
@@ -69,45 +74,64 @@ class RunnableReader(Reader):
         self._lowered_nodes: list[LoweredNode] = []
         self._values: dict[Tensor, OnnxValue] = {}  # Each tensor stands for a value of the file.
 
-    def read_runnable(self, wants_scores: bool, notes: list[str]) -> Runnable:
+    def read_runnable(self, wants_scores: bool, notes: list[str], wanted: WantedEnds) -> Runnable:
         whole = self.read()
-        result, classes = self._result(whole, notes), None
-        if label := self._build.labels.get(result):
+        # A classifier's other outputs only explain its label.
+        labels = [x for x in whole.outputs if x.is_integer and x.values is None]
+        chief, classes = (labels or whole.outputs)[0], None
+        outputs, state = self._ends(whole, chief, wanted, notes)
+        if any(x.after.is_integer for x in state):
+            raise ValueError("--state: a label cannot be state")
+        results = list(map(self._values.get, outputs.values()))
+        inner = [x.after for x in state]
+        if label := self._build.labels.get(chief):
             values = label.values[::-1] if label.is_mirrored else label.values
             classes = Classes(values, label.sign, label.names)
             if wants_scores:
-                result = chosen(self._build, label.scores, label.scores)
+                outputs = {"scores": chosen(self._build, label.scores, label.scores)}
+                results = [self._values.get(label.scores)]
             else:
                 notes += classes.notes
-        nodes, needed = needed_for(result, self._nodes)
-        refuse_opaque(nodes)
-        inputs = tuple(x for x in whole.inputs if x in needed)
-        if not inputs:
-            raise ValueError("its output does not depend on any input")
-        if inputs[1:]:
-            names = ", ".join(f"{x.name!r:.80}" for x in inputs)
-            raise ValueError(f"a model must have one input, but this has {len(inputs)}: {names}")
-        value, scores = self._values.get(result), None
-        if label and wants_scores:
-            value = self._values.get(label.scores)
-        elif label and (held := self._values.get(label.scores)):
-            ending = Graph(inputs, needed_for(label.scores, self._nodes)[0], (label.scores,))
-            scores = Scores(held, ending)
-        graph, given = Graph(inputs, nodes, (result,)), self._given[inputs[0]]
-        return Runnable(graph, classes, self._lowered_nodes, given, value, scores)
+                inner.append(label.scores)
+        graph = graph_for(whole.inputs, self._nodes, outputs.values(), state)
+        refuse_opaque(graph.nodes)
+        given = (*graph.inputs, *(x.before for x in state))
+        checks = [
+            InnerValue(self._values[x], Graph(given, needed_for([x], self._nodes)[0], (x,)))
+            for x in inner
+            if x in self._values
+        ]
+        values_given = [self._given[x] for x in given]
+        return Runnable(
+            graph, classes, [*outputs], self._lowered_nodes, values_given, results, checks
+        )
+
+    def _ends(
+        self, whole: Graph, chief: Tensor, wanted: WantedEnds, notes: list[str]
+    ) -> tuple[dict[str, Tensor], list[State]]:
+        """Returns the C's outputs by name, and its state. The default output is `chief`."""
+        inputs = {x.name: x for x in whole.inputs}
+        # A ZipMap only pairs probabilities with their classes.
+        zipped = {x.outputs: x.inputs[0] for x in self._nodes if _is_zip_map(x)}
+        names = (x.name for x in self._graph.output)
+        outputs = {name: zipped.get((x,), x) for name, x in zip(names, whole.outputs, strict=True)}
+        is_plain = needed_for([chief], self._nodes)[1].isdisjoint(whole.inputs[1:])
+        asked = {} if wanted.state is None and is_plain and not wanted.all_outputs else wanted.state
+        pairs = state_pairs(inputs, outputs, asked, notes)
+        state = [State(inputs[x], outputs[y], np.zeros(inputs[x].size)) for x, y in pairs.items()]
+        free = {name: x for name, x in outputs.items() if name not in pairs.values()} or outputs
+        if not wanted.all_outputs:
+            first, *others = sorted(free, key=lambda name: free[name] is not chief)
+            if others and chief not in self._build.labels:
+                listed = ", ".join(f"{x!r:.80}" for x in others)
+                notes.append(f"the C gives the output {first!r:.80}; --all-outputs adds {listed}")
+            free = {first: free[first]}
+        return free, state
 
     def _read_graph(self, graph: onnx.GraphProto, outer: NameScope) -> list[OnnxValue]:
         outputs = super()._read_graph(graph, outer)
         self._values |= {x.tensor: x for x in reversed(outputs)}
         return outputs
-
-    def _result(self, whole: Graph, notes: list[str]) -> Tensor:
-        """Picks a classifier's label, whose other outputs only explain it, or else the first."""
-        labels = [x for x in whole.outputs if x.is_integer and x.values is None]
-        if not labels and whole.outputs[1:]:
-            first, *others = (f"{x.name!r:.80}" for x in self._graph.output)
-            notes.append(f"the C gives the output {first}, and not {', '.join(others)}")
-        return (labels or whole.outputs)[0]
 
     def _input(self, info: onnx.ValueInfoProto) -> OnnxValue:
         """Reads an input as real numbers, even if it has whole ones, such as pixels."""
@@ -183,8 +207,29 @@ class RunnableReader(Reader):
         return values
 
 
-def needed_for(result: Tensor, nodes: list[Node]) -> tuple[tuple[Node, ...], set[Tensor]]:
-    needed, kept = {result}, []
+def _is_zip_map(node: Node) -> bool:
+    return (
+        isinstance(node.operator, Opaque) and node.operator.kind == "ZipMap" and bool(node.inputs)
+    )
+
+
+def graph_for(
+    inputs: Iterable[Tensor], nodes: list[Node], outputs: Iterable[Tensor], state: Sequence[State]
+) -> Graph:
+    """Returns the graph without the nodes and the inputs that its results do not need."""
+    graph = Graph((), (), tuple(outputs), tuple(state))
+    kept, needed = needed_for(graph.results, nodes)
+    needed -= {x.before for x in state}
+    if not (used := tuple(x for x in inputs if x in needed)):
+        refuse_opaque(kept)
+        raise ValueError("its output does not depend on any input")
+    return replace(graph, inputs=used, nodes=kept)
+
+
+def needed_for(
+    results: Iterable[Tensor], nodes: list[Node]
+) -> tuple[tuple[Node, ...], set[Tensor]]:
+    needed, kept = set(results), []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
             kept.append(node)

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from einsmith.models.graph import Graph, Tensor
+from einsmith.models.graph import Graph, Node, State, Tensor
+from einsmith.models.graph.operators import Reshape
 from einsmith.models.onnx.calls import OnnxCall
+from einsmith.models.onnx.ends import WantedEnds
 from einsmith.models.onnx.lowerings.builder import check_shape, plain_name
 from einsmith.models.onnx.quantized.activations import (
     INT8,
@@ -23,7 +25,7 @@ from einsmith.models.onnx.quantized.activations import (
 )
 from einsmith.models.onnx.quantized.operators import LOWERINGS, OF_CONSTANTS
 from einsmith.models.onnx.quantized.products import Product
-from einsmith.models.onnx.runnable import RunnableReader, needed_for, refuse_opaque
+from einsmith.models.onnx.runnable import RunnableReader, graph_for, needed_for, refuse_opaque
 from einsmith.models.onnx.values import OnnxValue, constant, shape_in, typed
 
 
@@ -38,21 +40,26 @@ class QuantizedReader(RunnableReader):
         self._operands: dict[Tensor, Operand] = {}
         self._levels: dict[Tensor, Tensor] = {}  # Each input's first Q gives these.
 
-    def read_quantized(self, notes: list[str]) -> Graph:
+    def read_quantized(self, notes: list[str], wanted: WantedEnds) -> Graph:
         whole = self.read()
-        if whole.outputs[1:]:
-            first, *others = (f"{x.name!r:.80}" for x in self._graph.output)
-            notes.append(f"the C gives the output {first}, and not {', '.join(others)}")
-        refuse_opaque(needed_for(whole.outputs[0], self._nodes)[0])
-        result = self._operands.get(whole.outputs[0])
-        if not isinstance(result, Activation):
+        named, kept = self._ends(whole, whole.outputs[0], wanted, notes)
+        refuse_opaque(needed_for([*named.values(), *(x.after for x in kept)], self._nodes)[0])
+        outputs, state = [], []
+        for name, real in named.items():
+            levels = self._result(real)
+            outputs.append(renamed := replace(levels, name=name))
+            self._layers.nodes.append(Node(name, Reshape(), (levels,), (renamed,), "the output"))
+        for before, after, _ in kept:
+            if given := self._levels.get(before):
+                following = self._result(after, Format(given.scale, given.zero_point))
+                state.append(State(given, following, np.full(given.size, given.zero_point)))
+        inputs = [self._levels[x] for x in whole.inputs if x in self._levels]
+        return graph_for(inputs, self._layers.nodes, outputs, state)
+
+    def _result(self, real: Tensor, to: Format | None = None) -> Tensor:
+        if not isinstance(result := self._operands.get(real), Activation):
             raise ValueError("its output does not depend on any input")
-        output = self._layers.rounded(result, _format_of(result), result.addresses)
-        nodes, needed = needed_for(output, self._layers.nodes)
-        if len(inputs := [x for x in self._levels.values() if x in needed]) != 1:
-            names = ", ".join(f"{x.name!r:.80}" for x in inputs)
-            raise ValueError(f"a model must have one input, but this has {len(inputs)}: {names}")
-        return Graph(tuple(inputs), nodes, (output,))
+        return self._layers.rounded(result, to or _format_of(result), result.addresses)
 
     def _input(self, info: onnx.ValueInfoProto) -> OnnxValue:
         value = super()._input(info)

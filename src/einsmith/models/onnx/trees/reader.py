@@ -215,8 +215,10 @@ class TreeReader(RunnableReader):
     def read_trees(self, wants_scores: bool, notes: list[str]) -> TreeModel:
         whole = self.read()
         labels = [x for x in whole.outputs if isinstance(self._meanings.get(x), Choice)]
-        result = labels[0] if labels else self._result(whole, notes)
-        refuse_opaque(needed_for(result, self._nodes)[0])
+        result = (labels or whole.outputs)[0]
+        if not labels and whole.outputs[1:]:
+            notes.append(f"the C gives only the output {self._graph.output[0].name!r:.80}")
+        refuse_opaque(needed_for([result], self._nodes)[0])
         if len(whole.inputs) != 1:
             raise ValueError(f"a model of trees must have one input, not {len(whole.inputs)}")
         meaning = self._meanings.get(result)
