@@ -98,30 +98,84 @@ def test_matrix_products(monkeypatch, unit):
     assert report.taken == {"pyscf.lib.dot": 2}
 
 
+@pytest.fixture
+def any_size(monkeypatch):
+    for module in (for_pyscf, triples, ladder, amplitudes):
+        monkeypatch.setattr(module, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(integrals, "_LEAST_ORBITALS", 0)
+    import_module("pyscf.cc")
+
+
+def unconverged(**options):
+    """Its Fock matrix is not diagonal, so every term has its part."""
+    return pyscf.M(atom=WATER, basis="6-31g", verbose=0, **options).HF().run(max_cycle=2)
+
+
 @pytest.mark.parametrize(
     "method", ["ccsd_t", *(pytest.param(x, marks=pytest.mark.slow) for x in ("uccsd_t", "gccsd_t"))]
 )
-def test_the_default_solver_and_its_triples(monkeypatch, method):
-    """The orbitals are not converged, so that the Fock matrix has its part."""
-    monkeypatch.setattr(for_pyscf, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(triples, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(amplitudes, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(integrals, "_LEAST_ORBITALS", 0)
-    monkeypatch.setattr(ladder, "_LEAST_PRODUCTS", 0)
+def test_the_default_solver_and_its_triples(any_size, method):
     spin = int(method != "ccsd_t")
-    field = pyscf.M(atom=WATER, basis="6-31g", spin=spin, charge=spin, verbose=0).HF()
-    field.run(max_cycle=2)
+    field = unconverged(spin=spin, charge=spin)
 
     def energies():
-        solver = pyscf.cc.CCSD(field.to_ghf() if method == "gccsd_t" else field).run(max_cycle=2)
+        solver = pyscf.cc.CCSD(field.to_ghf() if method == "gccsd_t" else field)
+        solver.run(max_cycle=2, level_shift=0.1)
+        assert "update_amps" not in vars(solver)
         return float(solver.e_corr), solver.ccsd_t()
 
-    import_module("pyscf.cc")
     theirs = energies()
     with taking_all() as report:
         assert energies() == pytest.approx(theirs, abs=1e-12)
-    assert report.taken[f"pyscf.cc.{method}"] == 1
-    assert method == "gccsd_t" or report.taken["pyscf.cc vvvv" if spin else "pyscf.cc.ccsd"]
+    taken = {"ccsd_t": {"pyscf.cc.ccsd", "pyscf.cc ao2mo"}, "uccsd_t": {"pyscf.cc vvvv"}}
+    assert report.taken.keys() >= {f"pyscf.cc.{method}", *taken.get(method, ())}
+
+
+@pytest.mark.parametrize("frozen", [None, [0, 11, 12]])
+def test_the_transform_gives_every_block(any_size, monkeypatch, frozen):
+    monkeypatch.setattr(integrals, "_ROWS", 5)
+    monkeypatch.setattr(integrals, "_STRIP_MULTIPLE", 1)
+    solver = pyscf.cc.CCSD(unconverged(), frozen)
+    theirs = solver.ao2mo()
+    with einsmith.accelerate() as report:
+        ours = solver.ao2mo()
+    assert report.taken["pyscf.cc ao2mo"] == 1
+    assert type(ours) is type(theirs)
+    assert vars(ours).keys() == vars(theirs).keys()
+    for name in ("oooo", "ovoo", "oovv", "ovov", "ovvo", "ovvv", "vvvv", "fock"):
+        np.testing.assert_allclose(vars(ours)[name], vars(theirs)[name], 0, 1e-12, strict=True)
+
+
+def test_a_solver_that_differs_keeps_its_own_iterations(any_size):
+    from pyscf.cc import ccd
+
+    field = unconverged()
+
+    def halve(variables):
+        variables["eris"].ovvv /= 2
+
+    def energies():
+        watched = pyscf.cc.CCSD(field).set(callback=halve)
+        return [x.run(max_cycle=2).e_corr for x in (watched, ccd.CCD(field))]
+
+    theirs = energies()
+    with einsmith.accelerate() as report:
+        assert energies() == pytest.approx(theirs, abs=1e-12)
+    assert "pyscf.cc.ccsd" not in report.taken
+    assert report.taken["pyscf.cc vvvv"] == 4
+
+
+def test_triples_with_a_point_group_stay_with_pyscf(any_size):
+    """PySCF's energy then depends on `symmetry`, unless the Fock matrix is diagonal."""
+    solver = pyscf.cc.CCSD(unconverged(symmetry=True)).run(max_cycle=2)
+    theirs = solver.ccsd_t()
+    with einsmith.accelerate() as report:
+        assert solver.ccsd_t() == pytest.approx(theirs, abs=1e-12)
+        assert "pyscf.cc.ccsd_t" not in report.taken
+    solver.mol.symmetry = False
+    eris = solver.ao2mo()
+    plain = solver.ccsd_t(eris=eris)
+    assert triples._closed_shell(eris, solver.t1, solver.t2) == pytest.approx(plain, abs=1e-12)
 
 
 @pytest.mark.slow

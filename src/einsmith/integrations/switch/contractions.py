@@ -15,12 +15,11 @@ from numpy import ndarray
 from einsmith.integrations.switch import ledger
 from einsmith.integrations.switch.hooks import put_before
 from einsmith.integrations.switch.ledger import (
-    MOST_KINDS,
     Kind,
-    Rest,
     Verdict,
     count,
     kind_of,
+    start_rest,
     tallies,
 )
 from einsmith.runtime.threads import MAX_THREADS, follow_host, get_num_threads
@@ -112,15 +111,9 @@ class HostContraction:
             if 1 < size < _SHORT_CALL * self.small_size and self._strangers % _SAMPLED:
                 self._rare.calls += 1
                 return None
-            if len(self._rests) >= MOST_KINDS:
-                self._rests.clear()
             calls = _WORTH_A_LOOK // self._products(size, arguments, options) if size > 1 else 0
-            rest = self._rests[size] = Rest(calls, calls, self._rare)
-        if rest.left <= 0:  # Two threads may both have taken the last.
-            return self._attempt(rest, arguments, options)
-        rest.left -= 1
-        rest.tally.calls += 1
-        return None
+            rest = start_rest(self.name, size, calls, Verdict.RARE)
+        return None if next(rest, False) else self._attempt(size, rest.calls, arguments, options)
 
     def _products(self, size: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> int:
         """Guesses a call's work in multiply-adds. It is exact for two square matrices."""
@@ -131,7 +124,9 @@ class HostContraction:
         slowness = _LOOP_SLOWNESS if self.is_loop(options) else 1
         return largest * (_PRODUCTS_IN_A_COPY + slowness * isqrt(size // largest))
 
-    def _attempt(self, rest: Rest, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _attempt(
+        self, size: int, rested: int, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
         try:
             request, arrays, details = self.read(*arguments, **options)
         except (TypeError, ValueError, IndexError):  # The host will name any fault.
@@ -142,13 +137,12 @@ class HostContraction:
         try:
             if not kind.calls:
                 self._judge(kind, details, arrays, self.is_loop(options))
-            if kind.has_earned_plan(1 + rest.calls):
+            if kind.has_earned_plan(1 + rested):
                 kind.run, kind.verdict = self._prepare(details, arrays), Verdict.TAKEN
         except (TypeError, ValueError, IndexError, RuntimeError):
             kind.verdict = Verdict.ARGUMENTS
-        if kind.verdict is Verdict.TAKEN:
-            rest.calls = 0
-        rest.left, rest.tally = rest.calls, tallies[self.name, kind.verdict]
+        if rested:
+            start_rest(self.name, size, rested * (kind.verdict is not Verdict.TAKEN), kind.verdict)
         verdict = self.objection(options) if kind.verdict is Verdict.TAKEN else kind.verdict
         count(self.name, verdict)
         return kind.run(arrays, options.get("out")) if verdict is Verdict.TAKEN else None

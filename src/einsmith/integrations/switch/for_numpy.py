@@ -60,13 +60,12 @@ class _Einsum(HostContraction):
 
 def _tensordot(a: Any, b: Any, axes: Any = 2, *, _hook: Any, _host: Any) -> Any:
     """With the host's own parameters, a call that stays takes no loop and no further frame."""
-    array_type, small_size, small, rests, by_size = _hook
+    array_type, small_size, small, rest_of, by_size = _hook
     size = a.size * b.size if type(a) is type(b) is array_type else 1
     if 1 < size < small_size:
         small.calls += 1
-    elif (rest := rests.get(size)) is not None and rest.left > 0:
-        rest.left -= 1
-        rest.tally.calls += 1
+    elif (rest := rest_of(size)) is not None and next(rest, False):
+        pass
     elif (result := by_size(size, (a, b, axes), {})) is not None:
         return result
     return _host(a, b, axes)
@@ -79,7 +78,7 @@ class _Tensordot(HostTensordot):
     def put_before(cls, function: Any, undo: ExitStack) -> None:
         def make_hook(host: Any) -> Any:
             self = cls(host)
-            return np.ndarray, self.small_size, self.small, self._rests, self.by_size
+            return np.ndarray, self.small_size, self.small, self._rests.get, self.by_size
 
         put_before(function, make_hook, undo, _tensordot)
 

@@ -6,8 +6,9 @@ All times here are a model's and none is a clock's, so a script makes the same c
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
 from enum import StrEnum
+from itertools import repeat
+from operator import length_hint
 from typing import Any, NamedTuple
 
 MOST_KINDS = 20_000
@@ -47,16 +48,30 @@ def count(function: str, verdict: Verdict) -> None:
     tallies[function, verdict].calls += 1
 
 
-@dataclass(slots=True)
-class Rest:
-    """So many calls of one size stay with their host between two looks at what they ask."""
+class Rest(repeat):  # type: ignore[type-arg]
+    """Yields True for each call of one size that stays with its host before the next look.
 
+    An iterator is the quickest thing to count down in.
+    """
+
+    __slots__ = ("calls", "reason")
     calls: int  # It is 0 once some call of that size has been taken.
-    left: int
-    tally: _Count
+    reason: tuple[str, Verdict]
 
 
 rests: defaultdict[str, dict[int, Rest]] = defaultdict(dict)  # These are by function and size.
+
+
+def start_rest(function: str, size: int, calls: int, verdict: Verdict) -> Rest:
+    """The calls are counted in advance, and a report takes off those that have not come."""
+    own, rest = rests[function], Rest(True, calls)
+    rest.calls, rest.reason = calls, (function, verdict)
+    for ended in list(own) if len(own) >= MOST_KINDS else (size,):
+        if old := own.pop(ended, None):
+            tallies[old.reason].calls -= length_hint(old)
+    tallies[rest.reason].calls += calls
+    own[size] = rest
+    return rest
 
 
 class Estimate(NamedTuple):
@@ -135,7 +150,11 @@ def can_compile() -> bool:
 
 
 def _counts() -> Counter[tuple[str, Verdict]]:
-    return Counter({key: tally.calls for key, tally in tallies.copy().items()})
+    counts = Counter({key: tally.calls for key, tally in tallies.copy().items()})
+    for own in list(rests.values()):
+        for rest in list(own.values()):
+            counts[rest.reason] -= length_hint(rest)
+    return counts
 
 
 class CallReport:
