@@ -14,7 +14,7 @@ from einsmith.models.graph import Graph, Node, Opaque, State, Tensor
 from einsmith.models.graph.graphs import MAX_ELEMENTS
 from einsmith.models.onnx.calls import CannotRun, OnnxCall
 from einsmith.models.onnx.dimensions import OpenDimensions
-from einsmith.models.onnx.ends import WantedEnds, state_pairs
+from einsmith.models.onnx.ends import USUAL_ENDS, WantedEnds, state_pairs
 from einsmith.models.onnx.inference import fold, infer_types
 from einsmith.models.onnx.lowerings import INTEGER_LOWERINGS, LOWERINGS
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape, plain_name
@@ -79,6 +79,9 @@ class RunnableReader(Reader):
         # A classifier's other outputs only explain its label.
         labels = [x for x in whole.outputs if x.is_integer and x.values is None]
         chief, classes = (labels or whole.outputs)[0], None
+        _, needed = needed_for([chief], self._nodes)
+        if wanted == USUAL_ENDS and needed.isdisjoint(whole.inputs[1:]):
+            wanted = WantedEnds(state={})  # Its output needs none, whatever the names say.
         outputs, state = self._ends(whole, chief, wanted, notes)
         if any(x.after.is_integer for x in state):
             raise ValueError("--state: a label cannot be state")
@@ -115,9 +118,7 @@ class RunnableReader(Reader):
         zipped = {x.outputs: x.inputs[0] for x in self._nodes if _is_zip_map(x)}
         names = (x.name for x in self._graph.output)
         outputs = {name: zipped.get((x,), x) for name, x in zip(names, whole.outputs, strict=True)}
-        is_plain = needed_for([chief], self._nodes)[1].isdisjoint(whole.inputs[1:])
-        asked = {} if wanted.state is None and is_plain and not wanted.all_outputs else wanted.state
-        pairs = state_pairs(inputs, outputs, asked, notes)
+        pairs = state_pairs(inputs, outputs, wanted.state, notes)
         state = [State(inputs[x], outputs[y], np.zeros(inputs[x].size)) for x, y in pairs.items()]
         free = {name: x for name, x in outputs.items() if name not in pairs.values()} or outputs
         if not wanted.all_outputs:
