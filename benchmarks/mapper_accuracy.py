@@ -40,7 +40,7 @@ def random_task(draw: random.Random) -> Task:
 
 def random_mapping(task: Task, draw: random.Random) -> MappedLoops:
     while True:
-        levels = [{x.alias: x.factor for x in own if x.factor > 1} for own in task.fixed]
+        levels = [{x.alias: x.least for x in own if x.least > 1} for own in task.fixed]
         for name, size in task.nest.sizes.items():
             free = [x for at, x in enumerate(levels) if name in task.allowed(at) and name not in x]
             for prime, power in prime_powers(size // prod(x.get(name, 1) for x in levels)).items():

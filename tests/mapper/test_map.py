@@ -190,11 +190,11 @@ def test_an_onnx_model_maps_layer_by_layer(tmp_path):
 
 def test_padding_fills_the_array():
     sizes = {"m": 167, "k": 61, "n": 31}
-    plain, padded = es.map("gemm", sizes), es.map("gemm", sizes, pad=True)
+    plain, padded = es.map("gemm", sizes, remainders=False), es.map("gemm", sizes, pad=True)
     assert padded.padded["M"] == 168
     assert padded.edp < plain.edp / 50
     assert padded.tried[0] == plain.dimensions
-    assert padded.edp == es.map("gemm", plain.dimensions | padded.padded).edp
+    assert padded.edp == es.map("gemm", plain.dimensions | padded.padded, remainders=False).edp
     assert es.map("gemm", sizes, pad=True, mapping=padded.mapping).edp == padded.edp
     assert "M: 167, 168" in str(padded)
 

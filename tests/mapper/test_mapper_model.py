@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import yaml
-from accelerators import nest_of, pick, random_architecture, random_mapping, random_nest
+from accelerators import every_bypass, nest_of, pick, random_mapping, random_task
 from simulation import simulate
 from support import seeds, shared_file
 
@@ -27,7 +27,10 @@ def architectures():
 
 def test_the_shipped_architectures_are_factorflows():
     given = architectures()
-    assert {name: from_levels(name, given[name]) for name in shipped()} == shipped()
+    for name, ours in shipped().items():
+        unpriced = {at: replace(x, class_=None, word_bits=None) for at, x in ours.memories.items()}
+        levels = tuple(unpriced.get(at, x) for at, x in enumerate(ours.levels))
+        assert from_levels(name, given[name]) == replace(ours, levels=levels)
     assert len(shipped()) == 8
 
 
@@ -149,18 +152,76 @@ def test_a_window_spans_its_distinct_values():
         assert window.span({"P": first + 1, "R": second + 1}) == len(values)
 
 
+def check_against_the_simulation(task, loops):
+    cost, exact = evaluate(task, loops), simulate(task, loops)
+    architecture, slack = task.architecture, 1 + 1e-9
+    if task.nest.operands[2].windows and not task.nest.bias:
+        slack = 2  # The model shares out evenly the first touches of overlapping outputs.
+    assert (exact.macs, exact.steps * architecture.compute.cycles) == (
+        task.nest.macs,
+        cost.compute_cycles,
+    )
+    for at, memory in architecture.memories.items():
+        word = memory.word_bits or 8
+        bits = np.array(task.bits or [word] * 3)
+        assert np.all(np.array(cost.counts[at]) >= exact.counts[at])
+        held = np.dot(
+            [exact.peaks[at, x] for x in range(3)], bits if memory.word_bits else [word] * 3
+        )
+        assert held <= memory.capacity * word
+        reads, writes = np.reshape(cost.counts[at], (2, 3)) @ bits / word
+        if not memory.leak_pj:
+            assert cost.energies[at] == pytest.approx(
+                reads * memory.read_pj + writes * memory.write_pj
+            )
+        for row in (row for (level, _), row in exact.accesses.items() if level == at):
+            reads, writes = np.reshape(row, (2, 3)) @ bits / word
+            busy = (
+                reads / memory.read_bw,
+                writes / memory.write_bw,
+                (reads + writes) / memory.shared_bw,
+            )
+            assert np.all(np.array(cost.ports[at]) * slack >= busy)
+    for at, fanout in architecture.fanouts.items():
+        hops = np.dot([exact.hops[at, x] for x in range(3)], task.bits or [8] * 3) / 8
+        assert cost.energies.get(at, 0) * slack >= hops * fanout.hop_pj
+    return cost, exact
+
+
 @seeds(3, 60)
 def test_the_default_model_never_counts_less_than_the_simulation(seed):
     rng, checked = np.random.default_rng(seed), 0
     while checked < 25:
-        nest = random_nest(rng, 200)
-        architecture = pick(rng, [*shipped().values(), *[None] * 16]) or random_architecture(
-            rng, nest
-        )
-        task = Task(architecture, nest, free_drains=rng.random() < 0.2)
+        task = random_task(rng, 200, architecture=pick(rng, [*shipped().values(), *[None] * 24]))
+        task = pick(rng, list(every_bypass(task)))
         if loops := random_mapping(rng, task, tries=20):
-            counts, exact = evaluate(task, loops).counts, simulate(task, loops)
-            for at, memory in architecture.memories.items():
-                assert np.all(np.array(counts[at]) >= exact.counts[at]), (task, loops)
-                assert exact.peaks[at] <= memory.capacity
+            check_against_the_simulation(task, loops)
             checked += 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "mapping"),
+    [
+        (
+            "gemm",
+            {"M": 13, "K": 7, "N": 5},
+            {"Main": "M3 N3 K3", "Lanes": "M3", "Buffer": "M2 N2 K3"},
+        ),
+        ("conv", {"M": 4, "P": 11, "R": 3}, {"Main": "M2 P3", "Lanes": "M2", "Buffer": "P4 R3"}),
+    ],
+)
+def test_short_tiles_and_hops_are_counted_exactly(kind, shape, mapping):
+    ports = {"type": "memory", "read_pj": 1, "write_pj": 2}
+    levels = [
+        ports | {"name": "Main", "keeps": "in w out"},
+        {"name": "Lanes", "type": "fanout", "mesh": 3, "hop_pj": 0.5},
+        ports | {"name": "Buffer"},
+        {"name": "MAC", "type": "compute", "mac_pj": 1},
+    ]
+    task = Task(from_levels("lanes", levels), nest_of(kind, shape), remainders=True)
+    loops = loops_of(task, parse_mapping(mapping))
+    assert not any(task.faults(loops))
+    cost, exact = check_against_the_simulation(task, loops)
+    assert cost.counts == exact.counts
+    # The busier instances are the nearer, which the model does not credit.
+    assert cost.energies[1] == pytest.approx(exact.hops.total() / 2, rel=0.04 * (kind == "gemm"))

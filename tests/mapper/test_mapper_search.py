@@ -13,10 +13,10 @@ import pytest
 import yaml
 from accelerators import (
     count_factorisations,
+    every_bypass,
     every_mapping,
     nest_of,
-    random_architecture,
-    random_nest,
+    random_task,
 )
 from support import run_python, seeds, shared_file
 
@@ -51,9 +51,8 @@ HUGE = "conv", {"n": 60, "c": 360, "m": 360, "p": 120, "q": 120, "r": 6, "s": 6}
 
 def small_task(rng, is_factorflow, most_factorisations):
     while True:
-        nest = random_nest(rng, 150)
-        task = Task(random_architecture(rng, nest), nest, is_factorflow, rng.random() < 0.3)
-        if count_factorisations(task) < most_factorisations:
+        task = random_task(rng, 150, is_factorflow)
+        if count_factorisations(task) * len(list(every_bypass(task))) < most_factorisations:
             return task
 
 
@@ -69,7 +68,7 @@ def searched(task, *arguments, **options):
     with MappingSearch(*arguments, **options) as search:
         search.add(task)
         for found in search.results():
-            assert [*task.faults(found.loops), *task.violations(found.loops)] == []
+            assert [*found.task.faults(found.loops), *task.violations(found.loops)] == []
         return [(x.cost.energy, x.cost.latency) for x in search.results()], search
 
 
@@ -80,8 +79,8 @@ def test_the_search_equals_exhaustive_enumeration(seed, monkeypatch):
     monkeypatch.setattr(searching, "_BEAM", 1)
     monkeypatch.setattr(searching, "_SLICE", 3)
     for at in range(10):
-        task = small_task(rng, bool(at % 2), 400 if seed < 4 else 1500)
-        costs = [evaluate(task, loops) for loops in every_mapping(task)]
+        task = small_task(rng, at % 3 == 0, 400 if seed < 4 else 1500)
+        costs = [evaluate(x, loops) for x in every_bypass(task) for loops in every_mapping(x)]
         points = [(cost.energy, cost.latency) for cost in costs]
         if not points:
             with pytest.raises(ValueError, match=r"no mapping is legal.*(Memory|Fanout)\d.*`"):
@@ -128,14 +127,14 @@ def test_a_time_limit_gives_a_legal_mapping_and_a_bound():
 
 
 def test_ctrl_c_gives_the_best_so_far(monkeypatch):
-    run, once = MappingSearch._run, threading.Lock()
+    run, once = MappingSearch.add, threading.Lock()
 
     def interrupted(self, *arguments):
         if once.acquire(blocking=False):
             os.kill(os.getpid(), signal.SIGINT)
         return run(self, *arguments)
 
-    monkeypatch.setattr(MappingSearch, "_run", interrupted)
+    monkeypatch.setattr(MappingSearch, "add", interrupted)
     result = es.map(*HUGE, LOOSE, sweep={"L2.size": range(32768, 32800)})
     assert not result.designs[0].result.optimal
     assert 0 < result.designs[0].result.lower_bound < result.designs[0].result.edp
@@ -208,4 +207,4 @@ def test_paddings_past_a_limit_are_not_called_tried(monkeypatch):
     monkeypatch.setattr(spatial, "MAX_CHOICES", 12)
     result = es.map("gemm", {"m": 167, "k": 61, "n": 31}, pad=True)
     assert "past a limit" in result.notes[-1]
-    assert all(es.map("gemm", sizes).edp >= result.edp for sizes in result.tried)
+    assert all(es.map("gemm", sizes, remainders=False).edp >= result.edp for sizes in result.tried)

@@ -228,7 +228,6 @@ def test_only_the_named_factors_and_no_reuse():
         ("split: 1", "split: 1, maximize_dims: [[M]]", "maximize_dims is not modelled"),
         ("read_bandwidth", "read_bandwith", "did you mean read_bandwidth?"),
         ("depth: 16", "depth: 16, min-utilization: 0.5", "Taps: min_utilization"),
-        (", keep: [Inputs, Outputs]}", "}", "bypasses are not chosen"),
         ("class: SRAM, enabled: false", "class: XY_NoC", "neither storage nor compute: L3"),
         ("variables:", "sparse_optimizations: {targets: [a]}\nvariables:", "counts as dense"),
     ],
@@ -276,6 +275,11 @@ def test_a_permutation_is_innermost_and_a_dimension_takes_one_axis(search):
         assert list(loops["Buffer"])[-1] == inner
     _, loops = search(("P=1 R=1, permutation: MCPR, split: 1", "P=1 R=1 C=1"))
     assert not (loops["PE_X"] and loops["PE_Y"])
+
+
+def test_what_no_constraint_keeps_or_bypasses_is_free():
+    levels = levels_of(changed(NODES, ", keep: [Inputs, Outputs]}", "}"))
+    assert [x.may_keep for x in levels.values() if hasattr(x, "keeps")][:2] == [(), ("in", "out")]
 
 
 def test_multicast_may_be_off_for_one_operand(search):

@@ -48,7 +48,14 @@ def map_command(
             "--free-drains", help="Charge no read when an output leaves, as Timeloop does."
         ),
     ] = False,
-    pad: Annotated[bool, typer.Option("--pad", help="Also try padded extents.")] = False,
+    bits: Annotated[
+        str | None,
+        typer.Option(help="The operands' widths, as in in=8,w=4,out=32; or 16; or model."),
+    ] = None,
+    remainders: Annotated[bool, typer.Option(help="Let a dimension's last tile be short.")] = True,
+    pad: Annotated[
+        bool, typer.Option("--pad", help="Try padded extents, in place of remainders.")
+    ] = False,
     pareto: Annotated[
         bool, typer.Option("--pareto", help="Find the front of energy against latency.")
     ] = False,
@@ -58,6 +65,9 @@ def map_command(
     sweep: Annotated[
         list[str] | None,
         typer.Option(help="Compare designs, as in GlobalBuffer.size=32768,65536. Repeatable."),
+    ] = None,
+    max_area: Annotated[
+        float | None, typer.Option(metavar="MM2", help="Leave out the designs that are larger.")
     ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the table.")] = None,
     plot: options.Plot = None,
@@ -90,6 +100,10 @@ def map_command(
             time_limit=time_limit,
             sweep=_sweeps(sweep) if sweep else None,
             which=which,
+            bits=bits,
+            remainders=remainders,
+            max_area=max_area,
+            log_progress=True,
         )
     except BuildError as error:
         sys.exit(f"einsmith: {error}")

@@ -1,5 +1,6 @@
 """Element types: NumPy's own, and bfloat16, which NumPy can hold but not compute with."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -27,6 +28,12 @@ def as_dtype(given: Any) -> DType:
 
 def name_of(dtype: DType) -> str:
     return "bfloat16" if dtype == BFLOAT16 else dtype.name if dtype.isnative else dtype.str
+
+
+def bits_of(dtype: DType) -> int:
+    """Returns a type's width. One of 4 bits takes a byte in NumPy, so only its name tells."""
+    width = re.search("[0-9]+", dtype.name)
+    return int(width[0]) if width else 8 * dtype.itemsize
 
 
 def is_numeric(dtype: DType) -> bool:

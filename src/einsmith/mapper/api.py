@@ -11,17 +11,22 @@ from typing import Any
 
 from einsmith.files import errors_in
 from einsmith.frontends.documents import check_known, unknown
-from einsmith.mapper.accelerator import binding
+from einsmith.mapper.accelerator import binding, technology
+from einsmith.mapper.accelerator.architecture import (
+    Architecture,
+)
 from einsmith.mapper.accelerator.mappings import LoopsByName
 from einsmith.mapper.accelerator.nest import prime_powers
 from einsmith.mapper.accelerator.search import Objective
 from einsmith.mapper.accelerator.task import Task
+from einsmith.mapper.bits import OperandBits
 from einsmith.mapper.designs import Design, read_design, read_mapping, swept
 from einsmith.mapper.results import (
     DesignResult,
     LayerResult,
     NetworkResult,
     SweepResult,
+    finite_area,
     layer_result,
     network_result,
 )
@@ -47,6 +52,10 @@ def map(
     time_limit: float | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     which: str | None = None,
+    bits: Mapping[str, int] | int | str | None = None,
+    remainders: bool = True,
+    max_area: float | None = None,
+    log_progress: bool = False,
 ) -> LayerResult | NetworkResult | SweepResult:
     """Finds the best mapping of a problem onto an accelerator, and proves that it is.
 
@@ -57,8 +66,16 @@ def map(
     """
     start = perf_counter()
     objective = _one_of("objective", objective, ("edp", "energy", "latency"))
-    goal = Goal(Objective[objective.upper()], bool(pad), bool(pareto), _seconds(time_limit))
+    goal = Goal(
+        Objective[objective.upper()],
+        bool(pad),
+        bool(pareto),
+        _limit("time limit", time_limit, "seconds"),
+        logs_progress=bool(log_progress),
+    )
+    most_mm2 = _limit("largest area", max_area, "mm^2")
     is_factorflow = _one_of("model", model, MODELS) == "factorflow"
+    has_remainders = bool(remainders) and not (is_factorflow or pad)
     source = Path(problem) if isinstance(problem, os.PathLike) else problem
     network = read_network(source, {} if sizes is None else sizes, which)
     design = read_design(arch, network.context)
@@ -76,6 +93,13 @@ def map(
         goal = replace(goal, mapping=loops)
     designs = [design] if sweep is None else swept(design, sweep)
 
+    too_large = [_area_over(x.usual, most_mm2) for x in designs]
+    if all(too_large):
+        raise ValueError(
+            ("no design is small enough; of the first, " if designs[1:] else "") + too_large[0]
+        )
+    widths = OperandBits(bits, network)
+
     chosen = _chosen_names({} if bind is None else bind, network, design)
 
     def task_for(layer: NetworkLayer, design: Design) -> Task:
@@ -84,34 +108,54 @@ def map(
         architecture = design.for_convolutions if is_convolution else design.usual
         with errors_in(layer.name):
             nest = binding.bind(statement, sizes, architecture, chosen, has_bias, layer.weights)
-        return Task(architecture, nest, is_factorflow, bool(free_drains))
+        own = widths.of(layer, nest, architecture)
+        return Task(architecture, nest, is_factorflow, bool(free_drains), own, has_remainders)
 
     if goal.mapping is not None:
         cuts = [[[_reading_that_fits(goal.mapping, network.layers[0], design, task_for)]]]
     else:
         cuts = [[[layer]] if pareto else layer.cuts() for layer in network.layers]
     parts = [layer for ways in cuts for cut in ways for layer in cut]
-    tasks = [{layer: task_for(layer, x) for layer in parts} for x in designs]
-    first_tasks = list(tasks[0].values())
+    tasks = [
+        {} if excess else {layer: task_for(layer, x) for layer in parts}
+        for x, excess in zip(designs, too_large, strict=True)
+    ]
+    first_tasks = list(next(filter(None, tasks)).values())
     _check_swept_dimensions(designs[0], first_tasks)
     distinct = {_key(task): task for own in tasks for task in own.values()}
     solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in first_tasks}))
     outcomes = dict(zip(distinct, solved, strict=True))
     notes = [*network.notes, *design.usual.notes, *_stray_names(network, design, chosen)]
     results = [
-        DesignResult(dict(x.settings), *_collect(network, cuts, own, outcomes, goal, is_single))
-        for x, own in zip(designs, tasks, strict=True)
+        DesignResult(
+            dict(x.settings),
+            *(
+                (None, excess)
+                if excess
+                else _collect(network, cuts, own, outcomes, goal, is_single)
+            ),
+            finite_area(x.usual),
+        )
+        for x, own, excess in zip(designs, tasks, too_large, strict=True)
     ]
     if not (first := next((x.result for x in results if x.result), None)):
-        raise ValueError(results[0].error)
+        raise ValueError(results[too_large.index("")].error)
     if any(ways[1:] for ways in cuts):
         notes.append("Masked products run in bands of queries, such as [0:128], where that pays.")
+    if first.area_mm2 and (unpriced := technology.unpriced(design.usual)):
+        notes.append(
+            f"The area leaves out {', '.join(unpriced)}; give each a `class` or `area_um2`."
+        )
     if sweep is None:
-        if not pad and mapping is None and _padding_may_pay(first, first_tasks):
+        if not (pad or has_remainders) and mapping is None and _padding_may_pay(first, first_tasks):
             notes.append("Some sizes do not divide among the fanouts; --pad may do better.")
         return replace(first, seconds=perf_counter() - start, notes=notes + first.notes)
-    if any(str(path).lower().endswith(".size") for path in sweep):
-        notes.append("A memory's energy for an access stays as given, whatever its size.")
+    resized = {str(path).lower().removesuffix(".size") for path in sweep}
+    notes += [
+        f"{x.name}: its energies stay as given, whatever its size, since it has no `class`."
+        for x in designs[0].usual.memories.values()
+        if x.name.lower() in resized and not x.class_
+    ]
     heading = {x: getattr(first, x) for x in ("problem", "architecture", "model", "objective")}
     return SweepResult(**heading, seconds=perf_counter() - start, notes=notes, designs=results)
 
@@ -122,10 +166,17 @@ def _one_of(kind: str, given: Any, known: Sequence[str]) -> str:
     return name
 
 
-def _seconds(given: Any) -> float:
+def _limit(name: str, given: Any, unit: str) -> float:
     if given is not None and not (isinstance(given, Real) and float(given) >= 0):
-        raise ValueError(f"the time limit must be 0 or more seconds, not {given!r:.80}")
+        raise ValueError(f"the {name} must be 0 or more {unit}, not {given!r:.80}")
     return inf if given is None else float(given)
+
+
+def _area_over(architecture: Architecture, most_mm2: float) -> str:
+    """Says that an architecture is too large, or else nothing."""
+    if (area := technology.area_mm2(architecture)) is None and most_mm2 < inf:
+        raise ValueError("no level has an area to limit; give the memories a `class` or `area_um2`")
+    return f"its area, {area:.4g} mm^2, is over {most_mm2:g}" if area and area > most_mm2 else ""
 
 
 def _chosen_names(bind: Any, network: LayerList, design: Design) -> dict[str, str]:
@@ -192,7 +243,7 @@ def _reading_that_fits(
 
 def _key(task: Task) -> object:
     """Returns a key under which equal layers on one architecture are searched once."""
-    return id(task.architecture), task.nest
+    return id(task.architecture), task.nest, task.bits
 
 
 def _collect(

@@ -1,20 +1,21 @@
 # The accelerators that `--arch` knows by name; docs/accelerators.md explains the keys.
 # Each has its levels, and then the constraints that they have for each kind of problem.
 # The figures are those of FactorFlow (github.com/EMJzero/FactorFlow, MIT licence, by Marco Ronzani).
+# We add the classes, and take buffers to count bytes. Registers are as wide as what they keep.
 
 eyeriss:
   levels:
-    - {name: DRAM, type: memory, keeps: [in, w, out],
+    - {name: DRAM, type: memory, class: dram, keeps: [in, w, out],
        read_pj: 64, write_pj: 64, read_bw: 4, write_bw: 4}
-    - {name: GlobalBuffer, type: memory, size: 131072, keeps: [in, out],
+    - {name: GlobalBuffer, type: memory, class: sram, size: 131072, word_bits: 8, keeps: [in, out],
        read_pj: 2.02, write_pj: 2.02, read_bw: 16, write_bw: 16}
     - {name: SACols, type: fanout, mesh: 14}
     - {name: SARows, type: fanout, mesh: 12}
-    - {name: InRegister, type: memory, size: 24, keeps: [in],
+    - {name: InRegister, type: memory, class: regfile, size: 24, keeps: [in],
        read_pj: 0.69, write_pj: 0.69, read_bw: 2, write_bw: 2}
-    - {name: WRegister, type: memory, size: 384, keeps: [w],
+    - {name: WRegister, type: memory, class: regfile, size: 384, keeps: [w],
        read_pj: 1.97, write_pj: 1.97, read_bw: 2, write_bw: 2}
-    - {name: OutRegister, type: memory, size: 32, keeps: [out],
+    - {name: OutRegister, type: memory, class: regfile, size: 32, keeps: [out],
        read_pj: 1.34, write_pj: 1.34, read_bw: 2, write_bw: 2}
     - {name: Compute, type: compute, mac_pj: 0.21, cycles: 1}
   products:
@@ -32,15 +33,15 @@ eyeriss:
 
 gemmini:
   levels:
-    - {name: DRAM, type: memory, keeps: [in, w, out],
+    - {name: DRAM, type: memory, class: dram, keeps: [in, w, out],
        read_pj: 64, write_pj: 64, read_bw: 4, write_bw: 4}
-    - {name: Scratchpad, type: memory, size: 524288, keeps: [in, w],
+    - {name: Scratchpad, type: memory, class: sram, size: 524288, word_bits: 8, keeps: [in, w],
        read_pj: 3.47, write_pj: 3.47, read_bw: 16, write_bw: 16}
     - {name: SARows, type: fanout, mesh: 16}
-    - {name: Accumulator, type: memory, size: 4096, keeps: [out],
+    - {name: Accumulator, type: memory, class: sram, size: 4096, word_bits: 8, keeps: [out],
        read_pj: 4.01, write_pj: 4.01, read_bw: 4, write_bw: 4}
     - {name: SACols, type: fanout, mesh: 16}
-    - {name: Register, type: memory, size: 1, keeps: [w],
+    - {name: Register, type: memory, class: regfile, size: 1, keeps: [w],
        read_pj: 0.01, write_pj: 0.01, read_bw: 1, write_bw: 1}
     - {name: Compute, type: compute, mac_pj: 0.28, cycles: 1}
   products:
@@ -55,20 +56,20 @@ gemmini:
 
 simba:
   levels:
-    - {name: DRAM, type: memory, keeps: [in, w, out],
+    - {name: DRAM, type: memory, class: dram, keeps: [in, w, out],
        read_pj: 64, write_pj: 64, read_bw: 4, write_bw: 4}
-    - {name: GlobalBuffer, type: memory, size: 65536, keeps: [in, out],
+    - {name: GlobalBuffer, type: memory, class: sram, size: 65536, word_bits: 8, keeps: [in, out],
        read_pj: 1.85, write_pj: 1.85, read_bw: 512, write_bw: 512}
     - {name: PEs, type: fanout, mesh: 16}
-    - {name: PEInputBuffer, type: memory, size: 8192, keeps: [in],
+    - {name: PEInputBuffer, type: memory, class: sram, size: 8192, word_bits: 8, keeps: [in],
        read_pj: 30.26, write_pj: 30.26, read_bw: 512, write_bw: 512}
     - {name: DistributionBuffers, type: fanout, mesh: 4}
-    - {name: PEWeightBuffer, type: memory, size: 32768, keeps: [w],
+    - {name: PEWeightBuffer, type: memory, class: sram, size: 32768, word_bits: 8, keeps: [w],
        read_pj: 15.16, write_pj: 15.16, read_bw: 512, write_bw: 512}
-    - {name: PEAccuBuffer, type: memory, size: 1024, keeps: [out],
+    - {name: PEAccuBuffer, type: memory, class: sram, size: 1024, word_bits: 8, keeps: [out],
        read_pj: 3.93, write_pj: 3.93, read_bw: 512, write_bw: 512}
     - {name: RegMac, type: fanout, mesh: 4}
-    - {name: PEWeightRegs, type: memory, size: 1, keeps: [w],
+    - {name: PEWeightRegs, type: memory, class: regfile, size: 1, keeps: [w],
        read_pj: 0.7, write_pj: 0.7, read_bw: 512, write_bw: 512}
     - {name: Compute, type: compute, mac_pj: 0.32, cycles: 1}
   products:
@@ -82,19 +83,19 @@ simba:
 
 tpu:
   levels:
-    - {name: DRAM, type: memory, size: 8589934592, keeps: [in, out],
+    - {name: DRAM, type: memory, class: dram, size: 8589934592, word_bits: 8, keeps: [in, out],
        read_pj: 560, write_pj: 560, read_bw: 4, write_bw: 4}
-    - {name: WeightsDRAM, type: memory, size: 8589934592, keeps: [w],
+    - {name: WeightsDRAM, type: memory, class: dram, size: 8589934592, word_bits: 8, keeps: [w],
        read_pj: 560, write_pj: 560, read_bw: 4, write_bw: 4}
-    - {name: UnifiedBuffer, type: memory, size: 25165824, keeps: [in],
+    - {name: UnifiedBuffer, type: memory, class: sram, size: 25165824, word_bits: 8, keeps: [in],
        read_pj: 19.66, write_pj: 19.66, read_bw: 16, write_bw: 16}
-    - {name: WeightsFIFO, type: memory, size: 262144, keeps: [w],
+    - {name: WeightsFIFO, type: memory, class: sram, size: 262144, word_bits: 8, keeps: [w],
        read_pj: 2.11, write_pj: 2.11, read_bw: 4, write_bw: 4}
     - {name: SARows, type: fanout, mesh: 256}
-    - {name: Accumulator, type: memory, size: 4096, keeps: [out],
+    - {name: Accumulator, type: memory, class: sram, size: 4096, word_bits: 8, keeps: [out],
        read_pj: 3.03, write_pj: 3.03, read_bw: 4, write_bw: 4, buffering: 2}
     - {name: SACols, type: fanout, mesh: 256}
-    - {name: Register, type: memory, size: 2, keeps: [w],
+    - {name: Register, type: memory, class: regfile, size: 2, keeps: [w],
        read_pj: 0.01, write_pj: 0.01, read_bw: 1, write_bw: 1, buffering: 2}
     - {name: Compute, type: compute, mac_pj: 0.15, cycles: 1}
   products:

@@ -1,5 +1,6 @@
 """Reads an architecture: a shipped one, a list of levels, or Timeloop's files."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, fields, replace
 from functools import cache, reduce
@@ -13,11 +14,13 @@ from einsmith.frontends.documents import check_known, plain, read_document, unkn
 from einsmith.mapper.accelerator.architecture import (
     OPERANDS,
     Architecture,
+    Bytes,
     Compute,
     Fanout,
     HierarchyLevel,
     Memory,
 )
+from einsmith.mapper.accelerator.technology import CLASSES, access_pj, repriced
 from einsmith.mapper.timeloop import is_timeloop, read_timeloop_architecture
 
 CONVOLUTION_SUFFIX = "_conv"
@@ -29,6 +32,7 @@ _TYPES: dict[str, type[HierarchyLevel | Compute]] = {
 }
 _LARGEST = 1 << 62
 _STATS_CHARACTERS = 16 << 20
+_BYTES = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(?:([kmgt])i?)?(b|bytes?)", re.IGNORECASE)
 
 
 def _is_number(given: Any, least: float) -> bool:
@@ -56,6 +60,23 @@ def _count(given: Any) -> int:
     if not _is_number(given, 1) or given % 1:
         raise ValueError("a whole number, 1 or more")
     return int(given)
+
+
+def _size(given: Any) -> int | None:
+    if given is None or given == inf:
+        return None
+    if not isinstance(given, str):
+        return _count(given)
+    match = _BYTES.fullmatch(given.strip())
+    if not match or (match[3] == "b" and not given.islower()):  # As in Kb, it may stand for bits.
+        raise ValueError("a whole number of values, or bytes as in 256KiB")
+    return Bytes(_count(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()) // 1))
+
+
+def _class(given: Any) -> str:
+    if str(given).lower() not in CLASSES:
+        raise ValueError(f"one of {', '.join(CLASSES)}")
+    return str(given).lower()
 
 
 def _flag(given: Any) -> bool:
@@ -97,26 +118,29 @@ def _name(given: Any) -> str:
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("read_pj", "write_pj", "mac_pj", "leak_pj"), _number),
+    **dict.fromkeys(("read_pj", "write_pj", "mac_pj", "leak_pj", "hop_pj", "area_um2"), _number),
     **dict.fromkeys(("read_bw", "write_bw", "shared_bw"), _bandwidth),
     **dict.fromkeys(("reduction", "power_gating", "exclusive"), _flag),
-    **dict.fromkeys(("mesh", "buffering"), _count),
+    **dict.fromkeys(("mesh", "buffering", "word_bits"), _count),
     **dict.fromkeys(("order", "dims"), _names),
     **dict.fromkeys(("fixed", "least", "most"), _factors),
     "multicast": lambda given: (_operands if isinstance(given, list | tuple) else _flag)(given),
     "name": _name,
-    "size": lambda given: None if given is None or given == inf else _count(given),
+    "size": _size,
+    "class": _class,
     "keeps": _operands,
+    "may_keep": _operands,
     "cycles": _duration,
 }
 
 
 def _settings(kind: type[HierarchyLevel | Compute], given: Mapping[str, Any]) -> dict[str, Any]:
-    settings, known = {}, [field.name for field in fields(kind)]
+    settings, names = {}, {field.name.rstrip("_"): field.name for field in fields(kind)}
+    known = [key for key in names if key in _READERS]
     for key, value in given.items():
         check_known("", f"{kind.__name__.lower()} key", key, known)
         try:
-            settings[key] = _READERS[key](value)
+            settings[names[key]] = _READERS[key](value)
         except ValueError as error:
             raise ValueError(f"`{key}` must be {error}, not {value!r:.80}") from None
     return settings
@@ -137,6 +161,12 @@ def _level(entry: Any) -> HierarchyLevel | Compute:
     if not (kind := _TYPES.get((spelled := str(given.pop("type"))).lower())):
         raise ValueError(unknown("type", spelled, _TYPES))
     settings = _settings(kind, given)
+    if class_ := settings.get("class_"):
+        memory = replace(Memory("", 0, 0), **settings)
+        if class_ != "dram" and memory.size is None:
+            raise ValueError(f"with the class {class_} it needs the key `size`")
+        estimate = access_pj(class_, memory.words, memory.word)
+        settings = {"read_pj": estimate, "write_pj": estimate} | settings
     for field in fields(kind):
         if field.name not in settings and field.default is field.default_factory is MISSING:
             raise ValueError(f"it needs the key `{field.name}`")
@@ -221,6 +251,11 @@ def _joined(first: Any, second: Any) -> Any:
     return first + second if isinstance(first, list) and isinstance(second, list) else second
 
 
+def is_physical(path: str) -> bool:
+    """Tells whether a memory's energy and area follow a setting."""
+    return plain(path.rpartition(".")[2]) in ("size", "word_bits", "class")
+
+
 def with_setting(architecture: Architecture, path: str, value: Any) -> Architecture:
     """Returns a copy with one setting changed, as in `GlobalBuffer.size` or `SARows.fixed.M`."""
     levels: list[Any] = [*architecture.levels, architecture.compute]
@@ -238,5 +273,7 @@ def with_setting(architecture: Architecture, path: str, value: Any) -> Architect
         value, dimension = {**getattr(level, key), dimension.upper(): value}, ""
     with errors_in(f"level {level.name}"):
         settings = _settings(type(level), {f"{key}.{dimension}" if dimension else key: value})
-    levels[levels.index(level)] = replace(level, **settings)
+    changed = replace(level, **settings)
+    is_repriced = isinstance(level, Memory) and is_physical(key)
+    levels[levels.index(level)] = repriced(level, changed) if is_repriced else changed
     return replace(architecture, levels=tuple(levels[:-1]), compute=levels[-1])

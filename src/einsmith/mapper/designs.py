@@ -12,7 +12,7 @@ from einsmith.files import errors_in
 from einsmith.frontends.documents import parse_document, plain, read_document, unknown
 from einsmith.mapper import descriptions
 from einsmith.mapper.accelerator.architecture import Architecture
-from einsmith.mapper.accelerator.mappings import parse_mapping
+from einsmith.mapper.accelerator.mappings import parse_mapping, with_bypasses
 from einsmith.mapper.accelerator.task import MappedLoop
 from einsmith.mapper.timeloop import is_timeloop, read_timeloop_mapping
 
@@ -70,7 +70,10 @@ def swept(design: Design, sweep: Any) -> list[Design]:
     for combination in product(*values.values()):
         settings = dict(zip(values, combination, strict=True))
         variants = [design.usual, design.for_convolutions]
-        for path, value in settings.items():
+        # An energy or an area that is swept beside a size stands as given.
+        for path, value in sorted(
+            settings.items(), key=lambda x: not descriptions.is_physical(x[0])
+        ):
             variants = [descriptions.with_setting(x, path, value) for x in variants]
         # JSON has no infinity.
         shown = {path: None if x == inf else x for path, x in settings.items()}
@@ -81,7 +84,7 @@ def swept(design: Design, sweep: Any) -> list[Design]:
 def read_mapping(
     given: Any, design: Design, context: Mapping[str, Any]
 ) -> tuple[Design, dict[str, list[MappedLoop]]]:
-    """Reads a mapping. Timeloop's also say what each memory keeps, and so change the design."""
+    """Reads a mapping. It may also say what each memory keeps, and so change the design."""
     is_text = isinstance(given, str) and not exists(given) and (": " in given or "{" in given)
     is_file = isinstance(given, str | Path) and not is_text
     if is_file and str(given).endswith(".map.txt"):
@@ -91,7 +94,10 @@ def read_mapping(
         document = parse_document(document) if is_text else document
         is_result = isinstance(document, Mapping) and isinstance(document.get("mapping"), Mapping)
         if is_result or not is_timeloop(document):
-            return design, parse_mapping(document)
+            usual, other = (
+                with_bypasses(x, document) for x in (design.usual, design.for_convolutions)
+            )
+            return Design(usual, other), parse_mapping(document)
         (usual, loops), (other, _) = (
             read_timeloop_mapping({**context, **document}, x)
             for x in (design.usual, design.for_convolutions)

@@ -40,6 +40,10 @@ def _costs(facts: Facts) -> list[str]:
     return [energy, cycles, f"{facts['edp']:.4g}", f"{facts['utilisation']:.0%}"]
 
 
+def _area(facts: Facts) -> str:
+    return "-" if facts["area_mm2"] is None else f"{facts['area_mm2']:.3g} mm^2"
+
+
 def _heading(facts: Facts) -> str:
     model = ", under FactorFlow's model" * (facts["model"] == "factorflow")
     return f"{facts['problem']} on {facts['architecture']}{model}"
@@ -48,17 +52,30 @@ def _heading(facts: Facts) -> str:
 def _nest(facts: Facts) -> str:
     rows, depth = [], 0
     for level in facts["levels"][:-1]:
-        word, own = "for", f"keeps {level.get('footprint', 0):,}"
+        chosen = level["keeps"] if level["name"] in facts["space"]["bypasses"] else None
+        kept = "" if chosen is None else f"{', '.join(chosen) or 'nothing'}: "
+        word, own = "for", f"keeps {kept}{level.get('footprint', 0):,}"
         if level["type"] == "fanout":
             word, own = "parallel for", f"uses {prod(n for _, n in level['loops'])}"
         limit = level.get("mesh", level.get("capacity"))
-        label = [level["name"], own + (f" of {limit:,}" if limit else "")]
+        unit = {None: "", 8: " bytes"}.get(
+            level.get("word_bits") if facts["bits"] else None, " words"
+        )
+        label = [level["name"], own + (f" of {limit:,}" if limit else "") + unit]
         for name, size in level["loops"]:
             rows.append([*label, f"{'  ' * depth}{word} {name} in range({size}):"])
             label, depth = ["", ""], depth + 1
         rows += [[*label, ""]] * (not level["loops"])
     rows.append([facts["levels"][-1]["name"], "", "  " * depth + "out += w * in"])
-    return columns(rows, range(3))
+    loops = [loop for level in facts["levels"][:-1] for loop in level["loops"]]
+    short = [
+        f"{name} ends at {size} of {extent}"
+        for name, size in (facts["dimensions"] | facts["padded"]).items()
+        if (extent := prod(n for x, n in loops if x == name)) > size
+    ]
+    return columns(rows, range(3)) + f"\nThe last tiles are short: {', '.join(short)}." * bool(
+        short
+    )
 
 
 def _traffic(facts: Facts) -> str:
@@ -68,14 +85,24 @@ def _traffic(facts: Facts) -> str:
 
     accesses = [f"{x} {kind}" for kind in ("reads", "writes") for x in OPERANDS]
     rows = [["", *accesses, "energy", "share", "reading  ", "writing  "]]
-    for level in (x for x in facts["levels"] if x["type"] != "fanout"):
+    for level in (x for x in facts["levels"] if "energy_pj" in x):
         counts = [format_count(x) if x else "-" for x in facts["counts"].get(level["name"], ())]
         ports = [x for x in ("read_cycles", "write_cycles", "cycles") if x in level]
         cycles = [busy(max(level[x], level.get("shared_cycles", 0))) for x in ports]
         energy = level["energy_pj"]
         cost = [format_picojoules(energy), f"{energy / (facts['energy_pj'] or 1):.0%}"]
-        rows.append([level["name"], *(counts or [""] * 6), *cost, *[*cycles, ""][:2]])
+        rows.append([level["name"], *(counts or [""] * 6), *cost, *[*cycles, "", ""][:2]])
     return columns(rows)
+
+
+def _space(facts: Facts) -> str:
+    """Says which mappings a proof or a bound covers."""
+    tiles = "dividing or remainder tiles" if facts["space"]["remainders"] else "dividing tiles"
+    if facts.get("layers", [facts])[0]["tried"]:
+        tiles = "tiles that divide the extents tried"
+    free = ", ".join(facts["space"]["bypasses"])
+    bypasses = f"any bypass allowed at {free}" if free else "the bypasses as written"
+    return f"among those with {tiles}, {bypasses}, and no fusion of layers"
 
 
 def _verdict(facts: Facts) -> str:
@@ -84,11 +111,13 @@ def _verdict(facts: Facts) -> str:
     if bound is None:
         return "The mapping was given, so nothing was searched."
     if facts["optimal"]:
-        is_padded = bool(facts.get("layers", [facts])[0]["tried"])
-        scope = " for its layer" * ("layers" in facts) + " at the extents tried" * is_padded
-        return f"Proved in {took}: no mapping has a lower {objective}{scope}."
+        scope = " for its layer" * ("layers" in facts)
+        return fill(
+            f"Proved in {took}: no mapping has a lower {objective}{scope}, {_space(facts)}.", 100
+        )
     gap = 1 - bound / (facts[VALUES[facts["objective"]]] or 1)
-    return f"Not proved: stopped after {took}. The best {objective} is at most {gap:.2%} lower."
+    limit = f"The best mapping's {objective} is at most {gap:.2%} lower"
+    return fill(f"Not proved: stopped after {took}. {limit}, {_space(facts)}.", 100)
 
 
 def _summary(facts: Facts) -> str:
@@ -100,6 +129,7 @@ def _summary(facts: Facts) -> str:
         ["EDP", f"{facts['edp']:.6g} J*cycles"],
         ["utilisation", f"{facts['utilisation']:.1%}"],
     ]
+    rows += [["area", _area(facts)]] * bool(facts["area_mm2"])
     return columns(rows, range(2)) + "\n" + _verdict(facts)
 
 
@@ -138,6 +168,7 @@ def of_layer(facts: Facts) -> str:
         dimensions.append(f"{name}={facts['dimensions'][name]}{merged}")
     heading = _heading(facts) + "\n" + " ".join(dimensions)
     heading += "".join(f"; {name} is bound to {alias}" for name, alias in facts["aliases"].items())
+    heading += f"; bits: {sizes_text(facts['bits'])}" if facts["bits"] else ""
     parts = (_nest(facts), _traffic(facts), _summary(facts), _padding(facts), _front(facts))
     return _joined(facts, heading, *parts)
 
@@ -146,6 +177,7 @@ def of_network(facts: Facts) -> str:
     rows = [["layer", "runs", "dimensions", *_COSTS, "bound by"]]
     for x in facts["layers"]:
         sizes = sizes_text(x["dimensions"] | x["padded"]) + " (padded)" * bool(x["padded"])
+        sizes += f"; {'/'.join(map(str, x['bits'].values()))} bits" if x["bits"] else ""
         cause = x["bound_by"] + " (not proved)" * (not x["optimal"])
         rows.append([x["name"], str(x["count"]), sizes, *_costs(x), cause])
     heading = f"{_heading(facts)}\n{len(rows) - 1} layer(s), {facts['searches']} distinct"
@@ -163,13 +195,24 @@ def of_network(facts: Facts) -> str:
 def of_sweep(facts: Facts) -> str:
     designs, key = facts["designs"], VALUES[facts["objective"]]
     best = min(x["result"][key] for x in designs if x["result"])
-    rows = [[*designs[0]["settings"], *_COSTS, "over best", ""]]
+    has_area = any(x["area_mm2"] for x in designs)
+    rows = [[*designs[0]["settings"], *["area"] * has_area, *_COSTS, "over best", ""]]
     for design in designs:
         cells = ["-"] * 5 + [design["error"]]
         if x := design["result"]:
             remark = f"bound by {x['bound_by']}" if "bound_by" in x else ""
             remark += " (not proved)" * (not x["optimal"] and x["lower_bound"] is not None)
             cells = [*_costs(x), f"{x[key] / best:.3f}" if best else "-", remark]
-        rows.append([*map(setting_text, design["settings"].values()), *cells])
+        rows.append(
+            [*map(setting_text, design["settings"].values()), *[_area(design)] * has_area, *cells]
+        )
     took = f"{len(designs)} design(s) took {format_seconds(facts['seconds'])}."
+    searched = [x["result"] for x in designs if x["result"] and x["result"]["optimal"]]
+    if searched:
+        narrowest = min(
+            searched, key=lambda x: (x["space"]["remainders"], len(x["space"]["bypasses"]))
+        )
+        took = fill(
+            f"{took} Each mapping is proved best, unless it is marked, {_space(narrowest)}.", 100
+        )
     return _joined(facts, _heading(facts), columns(rows, [len(rows[0]) - 1]), took)

@@ -8,9 +8,11 @@ from dataclasses import asdict, dataclass
 from math import inf, sqrt
 
 from einsmith.mapper import report
-from einsmith.mapper.accelerator.mappings import mapping_text
+from einsmith.mapper.accelerator.architecture import OPERANDS, Architecture
+from einsmith.mapper.accelerator.mappings import FORMAT, mapping_text
 from einsmith.mapper.accelerator.search import FoundMapping, Objective
 from einsmith.mapper.accelerator.task import Task
+from einsmith.mapper.accelerator.technology import area_mm2
 from einsmith.mapper.solving import SearchOutcome
 from einsmith.mapper.workloads import LayerList, NetworkLayer
 from einsmith.reports.facts import Facts
@@ -20,6 +22,7 @@ _JOULES = 1e-12  # This is one picojoule.
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class MapResult:
+    format: int = FORMAT
     problem: str
     architecture: str
     model: str
@@ -45,6 +48,8 @@ class CostedResult(MapResult):
     lower_bound: float | None
     optimal: bool
     levels: list[Facts]
+    space: Facts  # It says which mappings the search covered.
+    area_mm2: float | None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -56,6 +61,7 @@ class LayerResult(CostedResult):
     binding: dict[str, list[str]]
     aliases: dict[str, str]
     mapping: dict[str, str]
+    bits: dict[str, int] | None
     bound_by: str
     padded: dict[str, int]
     tried: list[dict[str, int]]
@@ -80,6 +86,7 @@ class DesignResult:
     settings: Facts
     result: LayerResult | NetworkResult | None
     error: str | None = None
+    area_mm2: float | None = None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -111,12 +118,15 @@ def _levels(found: FoundMapping) -> list[Facts]:
     for at, level in enumerate(architecture.levels):
         row: Facts = {"name": level.name, "type": type(level).__name__.lower()}
         row["loops"] = [list(loop) for loop in loops[at]]
-        if memory := architecture.memories.get(at):
+        if at in cost.energies:
             row["energy_pj"] = float(cost.energies[at])
+        if memory := architecture.memories.get(at):
             row["read_cycles"], row["write_cycles"], shared = cost.ports[at]
             row |= {"shared_cycles": shared} if memory.shared_bw < inf else {}
             row["footprint"] = task.footprint(memory, task.extents(loops[at:]))
             row["capacity"] = memory.size and memory.capacity
+            row["word_bits"] = None if memory.counts_values else memory.word
+            row["keeps"] = list(memory.keeps)
         else:
             row["mesh"] = architecture.fanouts[at].mesh
         rows.append(row)
@@ -135,12 +145,21 @@ def _bound_by(levels: Sequence[Facts], latency: float) -> str:
 
 def _relaxations(task: Task) -> list[str]:
     return [
-        f"{level.name}: `fixed` {alias} is lowered from {level.fixed[alias]} to {factor}, "
+        f"{level.name}: `fixed` {alias} is lowered from {wanted} to {most}, "
         f"to divide what is left of {alias}."
+        if least == most
+        else f"{level.name}: `fixed` {alias}{wanted} does not divide what is left of {alias}, "
+        f"so the factor may be from {least} to {most}."
         for level, demands in zip(task.architecture.levels, task.fixed, strict=True)
-        for alias, _, factor in demands
-        if factor != level.fixed[alias] < 1 << 62  # That stands for the whole dimension.
+        for alias, _, least, most in demands
+        if least != (wanted := level.fixed[alias]) < 1 << 62  # That stands for the whole.
     ]
+
+
+def finite_area(architecture: Architecture) -> float | None:
+    """Returns the area in a form that JSON has."""
+    area = area_mm2(architecture)
+    return None if area == inf else area
 
 
 def layer_result(
@@ -170,6 +189,12 @@ def layer_result(
         dimensions=nest.sizes,
         binding={dimension.name: list(dimension.indices) for dimension in nest.dimensions},
         aliases={x.name: x.alias for x in nest.dimensions if x.alias != x.name},
+        bits=dict(zip(OPERANDS, task.bits, strict=True)) if task.bits else None,
+        space={
+            "remainders": best.task.remainders,
+            "bypasses": [x.name for x in task.architecture.memories.values() if x.may_keep],
+        },
+        area_mm2=finite_area(task.architecture),
         bound_by=_bound_by(levels, best.cost.latency),
         padded=_padded(task, best),
         tried=list(outcome.tried),
@@ -217,6 +242,8 @@ def network_result(
         lower_bound=bound,
         optimal=all(x.optimal for x in layers),
         levels=levels,
+        space=first.space | {"remainders": all(x.space["remainders"] for x in layers)},
+        area_mm2=first.area_mm2,
         layers=layers,
         searches=searches,
         skipped=network.skipped,

@@ -27,6 +27,7 @@ def _rows(facts: Facts) -> list[dict[str, Any]]:
     if "designs" in facts:
         return [
             {key: setting_text(value) for key, value in x["settings"].items()}
+            | {"area_mm2": x["area_mm2"]}
             | _row(x["result"] or {})
             | {"error": x["error"]}
             for x in facts["designs"]
@@ -42,7 +43,7 @@ def _rows(facts: Facts) -> list[dict[str, Any]]:
     accesses = [f"{x}_{kind}" for kind in ("reads", "writes") for x in OPERANDS]
     return [
         level
-        | {"loops": facts["mapping"].get(level["name"])}
+        | {"loops": facts["mapping"].get(level["name"]), "keeps": " ".join(level.get("keeps", ()))}
         | dict(zip(accesses, facts["counts"].get(level["name"], ()), strict=False))
         for level in facts["levels"]
     ]

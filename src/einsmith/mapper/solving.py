@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
+from statistics import fmean
 from threading import Event
 from time import perf_counter
 
@@ -12,12 +13,15 @@ from einsmith.mapper.accelerator.mappings import LoopsByName, loops_of
 from einsmith.mapper.accelerator.model import evaluate
 from einsmith.mapper.accelerator.padding import Attempts, search_padded
 from einsmith.mapper.accelerator.search import MAX_BYTES, FoundMapping, MappingSearch, Objective
+from einsmith.mapper.accelerator.spatial import TooManyChoices
 from einsmith.mapper.accelerator.task import Task
+from einsmith.mapper.progress import search_progress
 from einsmith.runtime.affinity import unbind_this_thread
 from einsmith.runtime.memory import usable_memory
 from einsmith.runtime.threads import get_num_threads
 
 _MOST_WORKERS = 8  # They share the memory limit.
+_SECONDS_A_LOOK = 0.25
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Goal:
     pareto: bool = False
     time_limit: float = inf
     mapping: LoopsByName | None = None  # It is evaluated in place of a search.
+    logs_progress: bool = False  # If so, progress is shown even where there is no terminal.
 
 
 @dataclass(frozen=True)
@@ -43,25 +48,30 @@ class SearchOutcome:
         return self.bound is not None and not self.is_optimal
 
 
-def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[SearchOutcome | ValueError]:
+def solve(
+    tasks: Sequence[Task], goal: Goal, needed: int, interrupted: Event | None = None
+) -> list[SearchOutcome | ValueError]:
     """Solves each task. One that has no legal mapping gets the error that says why.
 
-    However little time there is, the first `needed` tasks each get a mapping.
+    However little time there is, the first `needed` tasks each get a mapping. Ctrl-C sets
+    `interrupted`.
     """
-    interrupted, end = Event(), perf_counter() + goal.time_limit
+    stop, end = interrupted or Event(), perf_counter() + goal.time_limit
     not_searched = ValueError("not searched: time ran out")
     outcomes: list[SearchOutcome | ValueError] = [not_searched] * len(tasks)
+    shares = [0.0] * len(tasks)  # So much of each search is done.
 
     def work(waiting: Sequence[int], turn: int, workers: int) -> None:
         at, start, before = waiting[turn], perf_counter(), outcomes[waiting[turn]]
         share = (end - start) * min(1, workers / (len(waiting) - turn))
         earlier = before if isinstance(before, SearchOutcome) else None
-        is_late = interrupted.is_set() or share <= (earlier.seconds if earlier else 0)
+        is_late = stop.is_set() or share <= (earlier.seconds if earlier else 0)
         if is_late and (earlier or at >= needed):
             return
 
-        def should_stop() -> bool:
-            return interrupted.is_set() or perf_counter() > start + share
+        def should_stop(done: float) -> bool:
+            shares[at] = done
+            return stop.is_set() or perf_counter() > start + share
 
         most_bytes = min(MAX_BYTES, usable_memory() // 2) // workers
         try:
@@ -69,31 +79,37 @@ def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[SearchOutcome 
         except ValueError as error:
             outcomes[at] = error
             return
+        finally:
+            shares[at] = 1
         if earlier and not outcome.is_optimal:
             outcome = min(outcome, earlier, key=lambda x: x.found[0].value(goal.objective))
         outcomes[at] = replace(outcome, seconds=perf_counter() - start)
 
     # Each task first has its share of the time and memory. The unproved then share what is left.
     waiting = list(range(len(tasks)))
-    while waiting:
-        workers = min(get_num_threads(), len(waiting), _MOST_WORKERS)
-        jobs = [partial(work, waiting, turn, workers) for turn in range(len(waiting))]
-        _on_threads(jobs, workers, interrupted)
-        unproved = [
-            at for at in waiting if isinstance(x := outcomes[at], SearchOutcome) and x.is_open
-        ]
-        waiting = unproved if len(unproved) < len(waiting) else []
+    with search_progress(len(tasks), goal.logs_progress) as show:
+        while waiting:
+            workers = min(get_num_threads(), len(waiting), _MOST_WORKERS)
+            jobs = [partial(work, waiting, turn, workers) for turn in range(len(waiting))]
+            _on_threads(jobs, workers, stop, lambda: show(fmean(shares), shares.count(1)))
+            unproved = [
+                at for at in waiting if isinstance(x := outcomes[at], SearchOutcome) and x.is_open
+            ]
+            waiting = unproved if len(unproved) < len(waiting) else []
     return outcomes
 
 
-def _on_threads(jobs: Sequence[Callable[[], None]], workers: int, interrupted: Event) -> None:
+def _on_threads(
+    jobs: Sequence[Callable[[], None]], workers: int, interrupted: Event, look: Callable[[], None]
+) -> None:
     """Runs the jobs on a pool of threads. The first Ctrl-C only sets `interrupted`."""
     pool, futures = ThreadPoolExecutor(workers, "einsmith-map", unbind_this_thread), []
     try:
         try:
             for job in jobs:
                 futures.append(pool.submit(job))
-            wait(futures)
+            while wait(futures, _SECONDS_A_LOOK).not_done:
+                look()
         except KeyboardInterrupt:
             interrupted.set()
             futures += map(pool.submit, jobs[len(futures) :])
@@ -107,16 +123,28 @@ def _on_threads(jobs: Sequence[Callable[[], None]], workers: int, interrupted: E
 
 
 def _attempt(
-    task: Task, goal: Goal, should_stop: Callable[[], bool], most_bytes: int
+    task: Task, goal: Goal, should_stop: Callable[[float], bool], most_bytes: int
 ) -> SearchOutcome:
     if goal.mapping is not None:
         return _evaluate_given(task, goal.mapping, goal.pad)
-    with MappingSearch(goal.objective, goal.pareto, should_stop, most_bytes) as search:
+    search: MappingSearch
+    with MappingSearch(
+        goal.objective, goal.pareto, lambda: should_stop(search.progress), most_bytes
+    ) as search:
         attempts, notes = Attempts([], []), []
         if goal.pad:
             attempts = search_padded(search, task)
         else:
-            search.add(task)
+            try:
+                search.add(task)
+            except TooManyChoices:
+                if not task.remainders:
+                    raise
+                search.add(replace(task, remainders=False))
+                notes.append(
+                    "With remainders the fanouts can be filled in too many ways, so the tiles "
+                    "divide the sizes. Narrow the fanouts with `dims` or `fixed`."
+                )
         if attempts.refused:
             notes.append(f"{len(attempts.refused)} paddings were past a limit, and not tried.")
         if search.ran_out_of_memory and not search.is_complete:

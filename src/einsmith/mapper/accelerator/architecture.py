@@ -1,7 +1,7 @@
 """Describes an accelerator: memories and fanouts from the outermost in, then the multipliers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
 from typing import TypeAlias
@@ -9,13 +9,19 @@ from typing import TypeAlias
 OPERANDS = ("in", "w", "out")
 OTHERS = "*"  # In an order, it stands for every dimension that is not named.
 MAX_LEVELS, MAX_MEMORIES = 24, 12
+DEFAULT_WORD_BITS = 8
+
+
+class Bytes(int):
+    """A size that was given in bytes."""
 
 
 @dataclass(frozen=True)
 class Memory:
     """One instance of a memory.
 
-    Sizes are in values, bandwidths in values a cycle, and leakage in pJ a cycle.
+    Energies are for a word, bandwidths in words a cycle, and leakage in pJ a cycle. A value is one
+    word unless the task gives bits. Without `word_bits`, a plain size counts values of any width.
     """
 
     name: str
@@ -32,10 +38,35 @@ class Memory:
     shared_bw: float = inf  # It limits reads and writes together.
     least: Mapping[str, int] = field(default_factory=dict)  # It bounds loops that are not fixed.
     most: Mapping[str, int] = field(default_factory=dict)
+    may_keep: tuple[str, ...] = ()  # A mapping may keep or bypass these, whatever `keeps` says.
+    word_bits: int | None = None
+    class_: str | None = None  # It says how energy and area follow the size.
+    area_um2: float | None = None
+    resident: tuple[str, ...] = ()  # These operands have room outside `size`. Fusion sets it.
+
+    @property
+    def word(self) -> int:
+        """Returns the bits in a word."""
+        return self.word_bits or DEFAULT_WORD_BITS
+
+    @property
+    def counts_values(self) -> bool:
+        return self.word_bits is None and not isinstance(self.size, Bytes)
+
+    @property
+    def words(self) -> float:
+        if self.size is None:
+            return inf
+        return 8 * self.size // self.word if isinstance(self.size, Bytes) else self.size
 
     @property
     def capacity(self) -> float:
-        return inf if self.size is None else self.size // self.buffering
+        """Returns the words that tiles may fill."""
+        return inf if self.size is None else self.words // self.buffering
+
+    @property
+    def must_keep(self) -> tuple[str, ...]:
+        return tuple(x for x in self.keeps if x not in self.may_keep)
 
 
 @dataclass(frozen=True)
@@ -50,6 +81,7 @@ class Fanout:
     least: Mapping[str, int] = field(default_factory=dict)  # It bounds loops that are not fixed.
     most: Mapping[str, int] = field(default_factory=dict)
     exclusive: bool = False  # It spreads no dimension that the fanout just outside it does.
+    hop_pj: float = 0  # A word takes this to reach the first instance, or pass on to the next.
 
     def multicasts(self, role: int) -> bool:
         given = self.multicast
@@ -62,6 +94,7 @@ class Compute:
     mac_pj: float
     cycles: float = 1
     leak_pj: float = 0
+    area_um2: float | None = None
 
 
 HierarchyLevel: TypeAlias = Memory | Fanout
@@ -86,8 +119,14 @@ class Architecture:
         if not self.levels or not isinstance(self.levels[0], Memory):
             raise ValueError(f"the first level must be a memory, and {names[0]} is not")
         for operand in OPERANDS:
-            if not any(operand in memory.keeps for memory in self.memories.values()):
+            holders = [x for x in self.memories.values() if operand in (*x.keeps, *x.may_keep)]
+            if not holders:
                 raise ValueError(f"no memory keeps the operand {operand!r}")
+            if operand in holders[0].may_keep:
+                raise ValueError(
+                    f"{holders[0].name}: `may_keep` has {operand!r}, which no memory outside it "
+                    "keeps; move it to `keeps`"
+                )
 
     @cached_property
     def memories(self) -> dict[int, Memory]:
@@ -97,6 +136,11 @@ class Architecture:
     @cached_property
     def fanouts(self) -> dict[int, Fanout]:
         return {at: x for at, x in enumerate(self.levels) if isinstance(x, Fanout)}
+
+    def keeping(self, keeps: Mapping[int, tuple[str, ...]]) -> "Architecture":
+        """Returns a copy in which the memories at these positions keep these operands."""
+        changed = {at: replace(self.memories[at], keeps=own) for at, own in keeps.items()}
+        return replace(self, levels=tuple(changed.get(at, x) for at, x in enumerate(self.levels)))
 
     @property
     def dimension_names(self) -> frozenset[str]:

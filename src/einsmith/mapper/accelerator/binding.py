@@ -189,5 +189,8 @@ def _nest(
     dimensions.sort(key=lambda x: ("GMKCNOPQTRS".find(x.name), x.name))
     weights = cast.weights and renamed(cast.weights)
     return MappedNest(
-        tuple(dimensions), (renamed(cast.inputs), weights, renamed(cast.output)), bias
+        tuple(dimensions),
+        (renamed(cast.inputs), weights, renamed(cast.output)),
+        bias,
+        cast.weights_name,
     )

@@ -12,7 +12,7 @@ IN, W, OUT = range(3)
 MAX_DIMENSIONS = 12
 MAX_SIZE_BITS, MAX_WORK_BITS = 40, 62
 
-Count: TypeAlias = Any  # It is a whole number, or an array with one for each spatial choice.
+Count: TypeAlias = Any  # It is a whole number, or else a mean over instances or runs.
 
 
 class SlidingWindow(NamedTuple):
@@ -32,7 +32,7 @@ class SlidingWindow(NamedTuple):
         """Counts the distinct values that the axis takes."""
         first, second = (extents[name] for name in self.dimensions)
         spare = first - self.steps[1], second - self.steps[0]
-        return first * second - prod(x * (x > 0) for x in spare)
+        return first * second - prod(max(0, x) for x in spare)
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class MappedNest:
     dimensions: tuple[NestDimension, ...]  # None has size 1.
     operands: tuple[Dataspace, Dataspace | None, Dataspace]  # A lone factor has no weights.
     bias: bool = False  # If so, the outputs start from stored values.
+    weights: str = field(default="", compare=False)  # This tensor of the statement is w.
 
     def __post_init__(self) -> None:
         if len(self.dimensions) > MAX_DIMENSIONS:

@@ -1,8 +1,9 @@
-"""Searches exactly: takes the spatial choices in order of their bounds, and solves each in C."""
+"""Searches exactly: lists the choices of spatial loops, and has the C solve them."""
 
 import ctypes
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from enum import IntEnum
 from functools import cache
 from math import gcd, inf
@@ -15,8 +16,8 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.mapper.accelerator.model import MappingCost, evaluate
-from einsmith.mapper.accelerator.spatial import lower_bounds, spatial_choices
-from einsmith.mapper.accelerator.tables import SearchTables
+from einsmith.mapper.accelerator.spatial import spatial_choices
+from einsmith.mapper.accelerator.tables import WINNER, SearchTables
 from einsmith.mapper.accelerator.task import MappedLoops, Task
 from einsmith.targets.includes import Includer
 from einsmith.toolchain.errors import BuildError
@@ -24,12 +25,9 @@ from einsmith.toolchain.libraries import load_library
 
 MAX_BYTES = 768 << 20
 
-_RUNNING, _FINISHED, _TRIMMED, _OUT_OF_MEMORY = range(4)
 _FRONT = 3  # This objective makes the C keep the whole Pareto front.
 _SLICE = 200_000  # So many transitions run between looks at the clock.
-# So many choices first get a beam search of this width, to prune the exact one.
-_SCOUTED, _BEAM = 8, 8
-_BATCH = 256
+_BEAM = 8  # The first few choices get a beam search of this width, to prune the exact one.
 _loading = Lock()
 
 
@@ -66,13 +64,11 @@ def _library() -> SimpleNamespace:
     signatures: dict[str, tuple[Any, ...]] = {
         "create": (address, number, number),
         "destroy": (None, address),
-        "begin": (None, address, address, address, address, number),
-        "advance": (number, address, number),
-        "open_bounds": (None, address, address),
-        "sift": (None, address, address, number, address),
+        "begin": (number, address, address, address, address, number, number),
+        "advance": (ctypes.c_double, address, number),
+        "open_bounds": (number, address, address),
         "winner_count": (number, address),
-        "winner_serial": (number, address, number),
-        "winner_steps": (number, address, number, address),
+        "copy_winners": (None, address, address),
     }
     functions = {x: ctypes.CFUNCTYPE(*types)((x, library)) for x, types in signatures.items()}
     return SimpleNamespace(**functions)
@@ -97,9 +93,10 @@ class MappingSearch:
         if not self._state:
             raise MemoryError("there is no memory for the search")
         self._objective, self._should_stop = objective, should_stop
-        self._winners: dict[int, tuple[Task, MappedLoops]] = {}
+        self._winners: dict[int, FoundMapping] = {}
         self._open_bound = inf
         self.is_complete, self.ran_out_of_memory = True, False
+        self.progress = 0.0  # This share of the task under way is done.
 
     def __enter__(self) -> "MappingSearch":
         return self
@@ -109,12 +106,11 @@ class MappingSearch:
 
     @property
     def is_stopped(self) -> bool:
-        return bool(self._winners) and self._should_stop()
+        return bool(self._c.winner_count(self._state)) and self._should_stop()
 
     def results(self) -> list[FoundMapping]:
         """Returns the mappings that were kept, the best first."""
-        found = [FoundMapping(*each, evaluate(*each)) for each in self._winners.values()]
-        return sorted(found, key=lambda x: x.value(self._objective))
+        return sorted(self._winners.values(), key=lambda x: x.value(self._objective))
 
     def bound(self) -> float:
         return min(self._open_bound, self.results()[0].value(self._objective))
@@ -124,85 +120,60 @@ class MappingSearch:
 
         Raises NoMapping if neither it nor an earlier one has a legal mapping.
         """
-        tables, choices = SearchTables(task), spatial_choices(task)
-        bounds = lower_bounds(task, choices)
-        values = np.asarray(self._objective.of(*bounds.T))
-        order = np.lexsort((bounds.prod(axis=1), values))
-        choices, bounds, values = choices[order], bounds[order], values[order]
-        is_open = np.ones(len(choices), bool)
-        for width in (_BEAM, 0):
-            for scouted, (at, record) in enumerate(self._hopeful(tables, choices, bounds, is_open)):
-                if self.is_stopped or (width and self._winners and scouted >= _SCOUTED):
-                    break
-                status = self._run(tables, choices[at], record, width)
-                is_open[at] = status != _FINISHED
-                self.ran_out_of_memory |= status == _OUT_OF_MEMORY
-                if not width and status != _FINISHED:
-                    reachable = np.empty(3)
-                    self._c.open_bounds(self._state, reachable.ctypes.data)
-                    values[at] = reachable[self._objective] if reachable[0] < inf else values[at]
-        is_open &= self._has_hope(bounds)
-        self.is_complete &= not is_open.any()
-        self._open_bound = min(self._open_bound, values[is_open].min(initial=inf))
+        c, state, tables = self._c, self._state, SearchTables(task, spatial_choices(task))
+        records = (x.ctypes.data for x in (tables.problem, tables.choices, tables.tile_sizes))
+        if not c.begin(state, *records, len(tables.choices), _BEAM):
+            raise MemoryError("there is no memory for the search")
+        self.progress = 0
+        while self.progress < 1 and not self.is_stopped:
+            self.progress = c.advance(state, _SLICE)
+        reachable = np.empty(3)
+        self.ran_out_of_memory |= bool(c.open_bounds(state, reachable.ctypes.data))
+        self.is_complete &= bool(reachable[self._objective] == inf)
+        self._open_bound = min(self._open_bound, float(reachable[self._objective]))
+
+        winners = np.empty(c.winner_count(state), WINNER)
+        c.copy_winners(state, winners.ctypes.data)
+        self._winners = {
+            serial: self._winners.get(serial) or _costed(*tables.mapping(winner))
+            for serial, winner in zip(winners["serial"].tolist(), winners, strict=True)
+        }
         if not self._winners and self.ran_out_of_memory:
             raise MemoryError("the search ran out of memory before it found a legal mapping")
         if not self._winners:
-            raise NoMapping(f"no mapping is legal. {_obstacle(task, choices)}")
+            raise NoMapping(f"no mapping is legal. {_obstacle(task, tables.choices)}")
 
-    def _has_hope(self, bounds: Array) -> Array:
-        has_hope = np.empty(len(bounds), bool)
-        self._c.sift(self._state, bounds.ctypes.data, len(bounds), has_hope.ctypes.data)
-        return has_hope
 
-    def _hopeful(
-        self, tables: SearchTables, choices: Array, bounds: Array, is_open: Array
-    ) -> Iterator[tuple[int, Array]]:
-        """Yields the open choices that could still win in their turn, each with its record."""
-        waiting, size = is_open.nonzero()[0], _SCOUTED + 1
-        while len(waiting := waiting[self._has_hope(bounds[waiting])]):
-            batch, waiting, size = waiting[:size], waiting[size:], min(8 * size, _BATCH)
-            records = tables.choice_records(choices[batch])
-            for number, at in enumerate(batch.tolist()):
-                if self._has_hope(bounds[at : at + 1])[0]:
-                    yield at, records[number : number + 1]
-
-    def _run(self, tables: SearchTables, choice: Array, record: Array, width: int) -> int:
-        c, state = self._c, self._state
-        c.begin(state, *(x.ctypes.data for x in (tables.problem, tables.steps, record)), width)
-        while (status := c.advance(state, _SLICE)) == _RUNNING:
-            if c.winner_count(state) and self._should_stop():
-                break
-        before, self._winners = self._winners, {}
-        for at in range(c.winner_count(state)):
-            if (serial := c.winner_serial(state, at)) not in before:
-                trail = np.empty((64, 2), np.int64)
-                trail = trail[: c.winner_steps(state, at, trail.ctypes.data)]
-                before[serial] = tables.task, tables.loops(choice, trail.tolist())
-            self._winners[serial] = before[serial]
-        return int(status)
+def _costed(task: Task, loops: MappedLoops) -> FoundMapping:
+    return FoundMapping(task, loops, evaluate(task, loops))
 
 
 def _obstacle(task: Task, choices: Array) -> str:
     """Says what is wrong with the least demanding mapping, whose free loops are all outermost."""
+    keeps = {at: x.must_keep for at, x in task.architecture.memories.items()}
+    task = replace(task, architecture=task.architecture.keeping(keeps), remainders=False)
     levels, left = task.architecture.levels, task.nest.sizes
     loops: list[dict[str, int]] = [{} for _ in levels]
     for at, demands in enumerate(task.fixed):
-        for _, names, factor in demands:
+        for _, names, factor, _ in demands:
             for name in names:
                 loops[at][name] = share = gcd(factor, left[name])
                 left[name], factor = left[name] // share, factor // share
+    unplaced = []
     for x in task.nest.dimensions:
         free = [at for at in task.architecture.memories if x.alias not in levels[at].fixed]
         if free:
             loops[free[0]][x.name] = left[x.name]
-        elif left[x.name] > 1 and not len(choices):
+        elif left[x.name] > 1:
             fixers = ", ".join(level.name for level in levels if x.alias in level.fixed)
-            return (
+            unplaced.append(
                 f"{fixers}: `fixed` leaves a factor of {left[x.name]} of {x.name} that no memory "
                 "may loop over and no fanout can take"
             )
     least = tuple(tuple(loop for loop in own.items() if loop[1] > 1) for own in loops)
-    faults = sorted(task.faults(least), key=lambda fault: fault.startswith("the loops"))
+    faults = [fault for fault in task.faults(least) if not fault.startswith("the loops")]
+    if unplaced and not (faults and len(choices)):
+        return unplaced[0]
     if not faults:
         steering = (x for at, x in enumerate(levels) if task.bounds[at] or task.is_exclusive(at))
         listed = ", ".join(level.name for level in steering)

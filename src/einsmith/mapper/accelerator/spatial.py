@@ -1,170 +1,148 @@
-"""Enumerates the choices of spatial loops, and bounds what a mapping with each can cost."""
+"""Enumerates the choices of spatial loops."""
 
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.mapper.accelerator.architecture import Fanout
-from einsmith.mapper.accelerator.model import (
-    SpatialLoops,
-    StreamTraffic,
-    access_energies,
-    accesses,
-    compute_cycles,
-    leakages,
-    next_memory,
-    port_cycles,
-)
-from einsmith.mapper.accelerator.nest import OUT, Count, divisors
-from einsmith.mapper.accelerator.task import Stream, Task
+from einsmith.mapper.accelerator.nest import divisors
+from einsmith.mapper.accelerator.task import Task
 
 MAX_CHOICES = 500_000
 
 # A pair is one option of a fanout, with one choice for those outside it.
 _MAX_PAIRS = 100 * MAX_CHOICES
-_BATCH = 1 << 15
+
+
+class TooManyChoices(ValueError):
+    """The fanouts can be filled in more ways than the search takes."""
 
 
 def spatial_choices(task: Task) -> Array:
-    """Returns every legal set of spatial factors, indexed by choice, fanout and dimension."""
+    """Returns every legal set of spatial factors, indexed by choice, fanout and dimension.
+
+    With remainders, it leaves out those in which a factor could be lowered at no cost in steps.
+    """
     sizes = np.array(list(task.nest.sizes.values()), np.int64)
-    choices, run = np.ones((1, 0, len(sizes)), np.int64), 0
+    choices = np.ones((1, 0, len(sizes)), np.int64)
     for at, fanout in task.architecture.fanouts.items():
-        options, left = _options(task, at, fanout), sizes // choices.prod(axis=1)
+        options, left = _options(task, at, fanout), steps_left(sizes, choices.prod(axis=1))
         _check_count(fanout, len(options) * len(choices), _MAX_PAIRS)
         fitting = np.ones((len(choices), len(options)), bool)
-        for column, factors in zip(left.T, options.T, strict=True):
+        for name, column, factors in zip(task.nest.sizes, left.T, options.T, strict=True):
             distinct, places = np.unique(factors, return_inverse=True)
-            fitting &= (column[:, None] % distinct == 0)[:, places]
-        if task.is_exclusive(at):
-            fitting &= ~((choices[:, -1] > 1) @ (options > 1).T)
+            fitting &= _suits(task, at, name, column[:, None], distinct)[:, places]
+        if excluded := _columns(task, task.exclusions(at)):
+            fitting &= ~((choices[:, -1, excluded] > 1) @ (options[:, excluded] > 1).T)
         _check_count(fanout, int(fitting.sum()), 4 * MAX_CHOICES)
         outer, own = fitting.nonzero()
         choices = np.concatenate([choices[outer], options[own, None]], axis=1)
-
-        # Among neighbouring fanouts of the usual kind, only each dimension's product matters.
-        is_usual = fanout.multicast is True and fanout.reduction and not fanout.power_gating
-        run = is_usual * (1 + run * (at - 1 in task.architecture.fanouts))
-        if run > 1 and choices.size and not task.is_exclusive(at + 1):
-            merged = choices[:, -run:].prod(axis=1, keepdims=True)
-            rows = np.concatenate([choices[:, :-run], merged], axis=1).reshape(len(choices), -1)
-            whole = rows.view(np.dtype((np.void, rows[0].nbytes))).ravel()
-            choices = choices[np.sort(np.unique(whole, return_index=True)[1])]
+        if task.remainders:
+            choices = choices[_have_no_spare(task, sizes, choices)]
+        is_last = at == max(task.architecture.fanouts)
+        if is_last or not (task.remainders or task.is_exclusive(at + 1)):
+            choices = _distinct(task, choices)
         _check_count(fanout, len(choices), MAX_CHOICES)
-    return choices[_leave_fixed_factors(task, sizes // choices.prod(axis=1))]
+    choices = choices[_leave_fixed_factors(task, steps_left(sizes, choices.prod(axis=1)))]
+    # Those that divide come first, and so win ties.
+    return choices[np.argsort((sizes % choices.prod(axis=1) > 0).sum(axis=1), kind="stable")]
 
 
 def _check_count(fanout: Fanout, count: int, limit: int) -> None:
     if count > limit:
-        raise ValueError(
+        raise TooManyChoices(
             f"{fanout.name}: the fanouts down to it can be filled in too many ways (the limit is "
             f"{MAX_CHOICES:,}); narrow them with `dims` or `fixed`"
         )
 
 
+def steps_left(sizes: "Array | int", factors: Array) -> Array:
+    return np.asarray(-(-sizes // factors))
+
+
+def _columns(task: Task, names: Sequence[str]) -> list[int]:
+    return list(map(list(task.nest.sizes).index, names))
+
+
+def _suits(task: Task, at: int, name: str, left: "Array | int", factors: Array) -> Array:
+    """Marks the factors that a fanout may take, where those outside it leave so much."""
+    if not task.remainders:
+        return np.asarray(left % factors == 0)
+    demands = (*task.fixed[at], *task.bounds[at])
+    return _saves_steps(left, factors) | any(x.least > 1 for x in demands if name in x.dimensions)
+
+
+def _saves_steps(left: "Array | int", factors: Array) -> Array:
+    """Marks the factors that leave fewer steps than one less would."""
+    return np.asarray(steps_left(left, factors) * (factors - 1) < left)
+
+
 def _options(task: Task, at: int, fanout: Fanout) -> Array:
-    names, allowed = list(task.nest.sizes), task.allowed(at)
-    options = np.ones((1, len(names)), np.int64)
-    for name in allowed:
-        factors = np.array(divisors(task.nest.sizes[name]))
+    options = np.ones((1, len(task.nest.sizes)), np.int64)
+    for name in task.allowed(at):
+        size = task.nest.sizes[name]
+        factors = np.array(divisors(size))
+        if task.remainders:
+            _check_count(fanout, min(size, fanout.mesh), MAX_CHOICES)
+            factors = np.arange(1, min(size, fanout.mesh) + 1)
+            factors = factors[_suits(task, at, name, size, factors)]
         counts = np.searchsorted(factors, fanout.mesh // options.prod(axis=1), "right")
         _check_count(fanout, int(counts.sum()), MAX_CHOICES)
         options = options.repeat(counts, axis=0)
         starts = (counts.cumsum() - counts).repeat(counts)
-        options[:, names.index(name)] = factors[np.arange(len(options)) - starts]
-    for _, fixed, factor in task.fixed[at]:
-        options = options[options[:, [names.index(x) for x in fixed]].prod(axis=1) == factor]
-    for _, bounded, least, most in task.bounds[at]:
-        products = options[:, [names.index(x) for x in bounded]].prod(axis=1)
+        options[:, _columns(task, [name])[0]] = factors[np.arange(len(options)) - starts]
+    for _, names, least, most in (*task.fixed[at], *task.bounds[at]):
+        products = options[:, _columns(task, names)].prod(axis=1)
         options = options[(least <= products) & (products <= most)]
     return options
 
 
-def _leave_fixed_factors(task: Task, left: Array) -> Array:
-    """Marks the choices that leave the memories' fixed factors, and no more if none is free."""
-    names, suits = list(task.nest.sizes), np.ones(len(left), bool)
-    memories = task.architecture.memories
-    for alias in {x.alias for x in task.nest.dimensions}:
-        demands = [x.factor for at in memories for x in task.fixed[at] if x.alias == alias]
-        product = left[:, [names.index(x) for x in task.named(alias)]].prod(axis=1)
-        is_free = len(demands) < len(memories)
-        suits &= product % prod(demands) == 0 if is_free else product == prod(demands)
+def _have_no_spare(task: Task, sizes: Array, choices: Array) -> Array:
+    """Marks the choices in which no factor could be lowered, and no round is idle."""
+    spread, is_outermost = choices.prod(axis=1), np.ones((len(choices), len(sizes)), bool)
+    suits = np.ones(len(choices), bool)
+    for at, factors in zip(task.architecture.fanouts, choices.swapaxes(0, 1), strict=False):
+        is_needed = _saves_steps(steps_left(sizes, spread // factors), factors)
+        may_idle = ~is_outermost | (spread < sizes)
+        for _, names, least, _ in (*task.fixed[at], *task.bounds[at]):
+            own = factors[:, (columns := _columns(task, names))]
+            is_demanded = own.prod(axis=1, keepdims=True) // own * (own - 1) < least
+            is_needed[:, columns] |= is_demanded & may_idle[:, columns]
+        suits &= is_needed.all(axis=1)
+        is_outermost &= factors == 1
     return suits
 
 
-def spread_of(task: Task, choices: Array) -> SpatialLoops:
-    loops: list[list[tuple[str, Count]]] = [[] for _ in task.architecture.levels]
-    for number, at in enumerate(task.architecture.fanouts):
-        factors = dict(zip(task.nest.sizes, choices[:, number].T.astype(float), strict=True))
-        loops[at] = [(name, factors[name]) for name in task.allowed(at)]
-    return SpatialLoops(task, loops)
+def _distinct(task: Task, choices: Array) -> Array:
+    """Drops equals: among neighbouring fanouts of the usual kind, only products matter."""
+    runs: list[Array] = []
+    last_usual = None
+    for (at, x), factors in zip(
+        task.architecture.fanouts.items(), choices.swapaxes(0, 1), strict=False
+    ):
+        is_usual = x.multicast is True and x.reduction and not (x.power_gating or x.hop_pj)
+        runs.append(runs.pop() * factors if is_usual and last_usual == at - 1 else factors)
+        last_usual = at if is_usual else None
+    if len(runs) == choices.shape[1] or not choices.size:
+        return choices
+    rows = np.concatenate(runs, axis=1)
+    whole = rows.view(np.dtype((np.void, rows[0].nbytes))).ravel()
+    return choices[np.sort(np.unique(whole, return_index=True)[1])]
 
 
-def least_traffic(spread: SpatialLoops, stream: Stream) -> StreamTraffic:
-    """Bounds a stream's traffic: each child gets its part once, and a multiplier at every step."""
-    task, operand = spread.task, stream.operand
-    transfers, last = spread.transfers(stream, stream.parent), max(task.architecture.memories)
-    if stream.child > last and (stream.parent == last or not task.is_factorflow):
-        each = task.nest.macs / spread.instances(stream.child)
-    elif task.is_factorflow and next_memory(task, stream.parent) < stream.child:
-        # Across a bypass, FactorFlow's halo lets instances share their windows' overlap.
-        each = operand.span(_left(spread, stream.parent))
-        transfers = spread.penalty(stream, stream.parent, stream.child)
-    else:
-        each = operand.span(_left(spread, stream.child))
-    down, updates = (each * x * y for x, y in zip(transfers, spread.repeats(stream), strict=True))
-    if stream.role != OUT:
-        return StreamTraffic(down, 0)
-    if task.nest.bias:
-        return StreamTraffic(down, updates)
-    if not task.is_factorflow:
-        return StreamTraffic(down - spread.first_touches(stream), updates)
-    if stream.parent < last:
-        return StreamTraffic(0, updates)
-    left = _left(spread, stream.child)
-    return StreamTraffic(
-        down - down / prod(n for x, n in left.items() if x not in operand.dimensions), updates
-    )
-
-
-def _left(spread: SpatialLoops, at: int) -> dict[str, Count]:
-    """Returns what the spatial loops outside a level leave of each dimension."""
-    outside = spread.extents(-1, at)
-    return {name: size / outside[name] for name, size in spread.task.nest.sizes.items()}
-
-
-def variable_costs(spread: SpatialLoops, traffic: list[StreamTraffic]) -> list[Count]:
-    """Returns the energy of the accesses, then the cycles of each port from the innermost out."""
-    counts = accesses(spread, traffic)
-    ports = reversed(port_cycles(spread, counts).values())
-    return [sum(access_energies(spread.task, counts).values()), *(x for y in ports for x in y)]
-
-
-def least_costs(spread: SpatialLoops) -> list[Count]:
-    """Bounds `variable_costs` from below, and adds the multipliers' energy."""
-    task, compute = spread.task, spread.task.architecture.compute
-    energy, *ports = variable_costs(spread, [least_traffic(spread, x) for x in task.streams])
-    leaked = task.is_factorflow * leakages(spread)[len(task.architecture.levels)] * compute.cycles
-    return [energy + task.nest.macs * compute.mac_pj + leaked, *ports]
-
-
-def port_leakages(spread: SpatialLoops) -> list[Count]:
-    """Returns, for each port, the leakage that lasts as long as the slowest port up to it."""
-    *memories, compute = leakages(spread).values()
-    if spread.task.is_factorflow:
-        return [x for leakage in reversed(memories) for x in (0, 0, leakage)]
-    return [0] * (3 * len(memories) - 1) + [sum(memories) + compute]
-
-
-def lower_bounds(task: Task, choices: Array) -> Array:
-    """Returns the least energy and latency of each choice."""
-    bounds = np.empty((len(choices), 2))
-    for start in range(0, len(choices), _BATCH):
-        spread = spread_of(task, choices[start : start + _BATCH])
-        (energy, *ports), latency = least_costs(spread), compute_cycles(spread)
-        for cycles, leakage in zip(ports, port_leakages(spread), strict=True):
-            latency = np.maximum(latency, cycles)
-            energy = energy + leakage * latency
-        bounds[start : start + _BATCH].T[:] = np.broadcast_arrays(np.atleast_1d(energy), latency)
-    return bounds
+def _leave_fixed_factors(task: Task, left: Array) -> Array:
+    """Marks the choices that leave the memories' fixed factors, and no more if none is free."""
+    suits, memories = np.ones(len(left), bool), task.architecture.memories
+    for alias in {x.alias for x in task.nest.dimensions}:
+        demands = [x for at in memories for x in task.fixed[at] if x.alias == alias]
+        steps, most = (
+            left[:, _columns(task, task.named(alias))].prod(axis=1),
+            prod(x.most for x in demands),
+        )
+        if not task.remainders:
+            suits &= steps % most == 0
+        if len(demands) == len(memories):
+            suits &= steps <= most
+    return suits

@@ -1,24 +1,24 @@
 """Encodes a task and its spatial choices as the records of c/problem.h, and decodes answers."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 
+from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.mapper.accelerator.architecture import MAX_MEMORIES, OPERANDS
-from einsmith.mapper.accelerator.model import StreamTraffic, compute_cycles
-from einsmith.mapper.accelerator.nest import MAX_DIMENSIONS, OUT, divisors, prime_powers
-from einsmith.mapper.accelerator.spatial import (
-    least_costs,
-    least_traffic,
-    port_leakages,
-    spread_of,
-    variable_costs,
-)
-from einsmith.mapper.accelerator.task import FactorBound, MappedLoops, Task
+from einsmith.mapper.accelerator.architecture import MAX_LEVELS, MAX_MEMORIES, OPERANDS
+from einsmith.mapper.accelerator.nest import MAX_DIMENSIONS, prime_powers
+from einsmith.mapper.accelerator.spatial import steps_left
+from einsmith.mapper.accelerator.task import MappedLoops, Task
+from einsmith.mapper.accelerator.tiles import tile_sizes
 
-_STREAMS, _PORTS = 3 * MAX_MEMORIES, 3 * MAX_MEMORIES
+MAX_OPTIONAL = 18  # A search decides so many bypasses at most.
+
+_DEPTHS = 80
 
 
 def _record(**fields: Any) -> "np.dtype[Any]":
@@ -29,157 +29,184 @@ _INT, _REAL = np.int64, np.float64
 _PER_DIMENSION = (_INT, (MAX_DIMENSIONS,))
 _WINDOW = _record(dimensions=(_INT, (2,)), steps=(_REAL, (2,)))
 _OPERAND = _record(
-    plain=_INT, relevant=_INT, window_count=_INT, windows=(_WINDOW, (MAX_DIMENSIONS // 2,))
+    sets=(_INT, (3,)),
+    window_count=_INT,
+    windows=(_WINDOW, (MAX_DIMENSIONS // 2,)),
+    keepers=(_INT, (2,)),
 )
-_STEP = _record(dimension=_INT, factor=_INT, prime_count=_INT, increment=_INT, field=_INT)
 _MEMORY = _record(
     capacity=_REAL,
-    keeps=_INT,
+    widths=(_REAL, (3,)),
+    words=(_REAL, (3,)),
+    energies=(_REAL, (3,)),
+    port_cycles=(_REAL, (3,)),
     allowed=_INT,
     ranks=_PER_DIMENSION,
     demand_count=_INT,
     demanded=_PER_DIMENSION,
     least=_PER_DIMENSION,
     most=_PER_DIMENSION,
+    largest_tile=(_REAL, (MAX_DIMENSIONS,)),
+)
+_FANOUT = _record(
+    memory=_INT, is_gated=_INT, shares=(_INT, (3, 2)), mesh=_REAL, hop_pj=(_REAL, (3,))
 )
 _PROBLEM = _record(
-    flags=(_INT, (2,)),
+    flags=(_INT, (3,)),
     counts=(_INT, (3,)),
-    first_step=(_INT, (MAX_DIMENSIONS + 1,)),
+    work=(_REAL, (5,)),
+    sizes=(_REAL, (MAX_DIMENSIONS,)),
     operands=(_OPERAND, (3,)),
     memories=(_MEMORY, (MAX_MEMORIES,)),
-    streams=(_INT, (_STREAMS, 3)),
+    fanouts=(_FANOUT, (MAX_LEVELS,)),
 )
-_STREAM_COSTS = _record(
-    transfers=(_REAL, (MAX_MEMORIES, 2)),
-    repeats=(_REAL, (2,)),
-    first_touches=_REAL,
-    no_halo=(_INT, (MAX_MEMORIES,)),
-    least=(_REAL, (2,)),
-    unit_costs=(_REAL, (2, 1 + _PORTS)),
-)
-_CHOICE = _record(
-    temporal=(_REAL, (MAX_DIMENSIONS,)),
-    inside=(_REAL, (MAX_MEMORIES, MAX_DIMENSIONS)),
-    compute_cycles=_REAL,
-    least=(_REAL, (1 + _PORTS,)),
-    leakages=(_REAL, (_PORTS,)),
-    streams=(_STREAM_COSTS, (_STREAMS,)),
+# This one is in c/winners.h.
+WINNER = _record(
+    point=(_REAL, (2,)),
+    serial=_INT,
+    choice=_INT,
+    keepers=(_INT, (3,)),
+    step_count=_INT,
+    levels=(np.int32, (_DEPTHS,)),
+    steps=(np.int32, (_DEPTHS,)),
 )
 
 
-def _put(columns: Array, values: Iterable[Any]) -> None:
-    """Fills the first places of the last axis. A value may be an array with one for each row."""
-    for at, value in enumerate(values):
-        columns[..., at] = value
+def _put(row: Array, values: Iterable[Any]) -> None:
+    """Fills the first places of a row."""
+    listed = list(values)
+    row[: len(listed)] = listed
+
+
+@lru_cache(maxsize=4096)
+def _with_depths(sizes: tuple[int, ...]) -> Array:
+    """Pairs each tile size with its number of primes. The whole counts one more than any other."""
+    depths = [sum(prime_powers(size).values()) for size in sizes[:-1]]
+    return np.array([*zip(sizes, (*depths, max(depths, default=-1) + 1), strict=True)], _INT)
 
 
 class SearchTables:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, choices: Array) -> None:
         self.task, self._names = task, list(task.nest.sizes)
         self._memories = list(reversed(task.architecture.memories))
-        self.problem = np.zeros((), _PROBLEM)
-        self.steps = self._steps()
-        self.problem["flags"] = task.is_factorflow, task.nest.bias
-        self.problem["counts"] = len(self._names), len(self._memories), len(task.streams)
+        self.choices, self.problem = np.ascontiguousarray(choices), np.zeros((), _PROBLEM)
+        compute, fanouts = task.architecture.compute, task.architecture.fanouts
+        self.problem["flags"] = task.is_factorflow, task.nest.bias, task.free_drains
+        self.problem["counts"] = len(self._names), len(self._memories), len(fanouts)
+        prices = compute.mac_pj, compute.cycles, compute.leak_pj
+        self.problem["work"] = task.nest.macs, *prices, task.visits
+        _put(self.problem["sizes"], task.nest.sizes.values())
         self._describe_operands()
         self._describe_memories()
+        self._describe_fanouts()
+        self._tile_tables: dict[int, Array] = {}  # They are by address.
+        self.tile_sizes = self._list_tile_sizes()
 
     def _set(self, names: Iterable[str]) -> int:
         return sum(1 << self._names.index(name) for name in names)
 
-    def _steps(self) -> Array:
-        steps, shift = [], 0
-        for at, size in enumerate(self.task.nest.sizes.values()):
-            # Each divisor gets its number of primes, and what it adds to a packed tile.
-            packed, fields = {1: (0, 0)}, {}
-            for prime, power in prime_powers(size).items():
-                packed = {
-                    factor * prime**times: (count + times, increment + (times << shift))
-                    for factor, (count, increment) in packed.items()
-                    for times in range(power + 1)
-                }
-                fields[prime] = (1 << power.bit_length()) - 1 << shift
-                shift += power.bit_length()
-            factors = sorted(divisors(size)[1:], key=lambda factor: factor not in fields)
-            steps += [(at, factor, *packed[factor], fields.get(factor, 0)) for factor in factors]
-            self.problem["first_step"][at + 1] = len(steps)
-        return np.array(steps, _STEP)
-
     def _describe_operands(self) -> None:
-        for record, operand in zip(self.problem["operands"], self.task.nest.operands, strict=True):
-            if operand:
-                record["plain"] = self._set(operand.plain)
-                record["relevant"] = self._set(operand.dimensions)
-                record["window_count"] = len(operand.windows)
-                for at, (names, steps) in enumerate(operand.windows):
-                    record["windows"][at] = list(map(self._names.index, names)), steps
-        numbers = {at: number for number, at in enumerate(self._memories)}
-        for at, (role, _, parent, child) in enumerate(self.task.streams):
-            self.problem["streams"][at] = role, numbers[parent], numbers.get(child, -1)
+        memories = [self.task.architecture.memories[at] for at in self._memories]
+        for name, record, operand in zip(
+            OPERANDS, self.problem["operands"], self.task.nest.operands, strict=True
+        ):
+            if not operand:
+                continue
+            relevant = self._set(operand.dimensions)
+            record["sets"] = self._set(operand.plain), relevant, self._set(self._names) - relevant
+            record["window_count"] = len(operand.windows)
+            for at, (names, steps) in enumerate(operand.windows):
+                record["windows"][at] = list(map(self._names.index, names)), steps
+            record["keepers"] = (
+                sum((name in x.must_keep) << number for number, x in enumerate(memories)),
+                sum((name in x.may_keep) << number for number, x in enumerate(memories)),
+            )
+        if (count := sum(len(x.may_keep) for x in memories)) > MAX_OPTIONAL:
+            raise ValueError(
+                f"there are {count} bypasses to choose, and the limit is {MAX_OPTIONAL}; "
+                "decide some of them"
+            )
 
     def _describe_memories(self) -> None:
-        task = self.task
+        task, largest = self.task, dict.fromkeys(self._names, 1.0)
         for record, at in zip(self.problem["memories"], self._memories, strict=False):
-            memory = task.architecture.memories[at]
-            demands = [FactorBound(*x, x.factor) for x in task.fixed[at] if x.factor > 1]
-            demands += task.bounds[at]
-            present = [role for role, operand in enumerate(task.nest.operands) if operand]
-            record["capacity"], record["allowed"] = memory.capacity, self._set(task.allowed(at))
-            record["keeps"] = sum(1 << role for role in present if OPERANDS[role] in memory.keeps)
-            _put(record["ranks"], (task.ranks(memory).get(name, 0) for name in self._names))
-            record["demand_count"] = len(demands)
+            memory, allowed = task.architecture.memories[at], task.allowed(at)
+            ranks = task.ranks(memory)
+            demands = [*(x for x in task.fixed[at] if x.most > 1), *task.bounds[at]]
+            for name in allowed:
+                largest[name] *= min((x.most for x in demands if name in x.dimensions), default=inf)
+            record["capacity"], record["widths"] = (
+                memory.capacity * memory.word,
+                task.widths(memory),
+            )
+            record["words"] = [task.words(memory, role) for role in range(3)]
+            record["energies"] = memory.read_pj, memory.write_pj, memory.leak_pj
+            record["port_cycles"] = 1 / memory.read_bw, 1 / memory.write_bw, 1 / memory.shared_bw
+            record["allowed"], record["demand_count"] = self._set(allowed), len(demands)
+            _put(record["ranks"], (ranks.get(name, 0) for name in self._names))
             _put(record["demanded"], (self._set(x.dimensions) for x in demands))
             _put(record["least"], (x.least for x in demands))
             _put(record["most"], (x.most for x in demands))
+            _put(record["largest_tile"], largest.values())
 
-    def choice_records(self, choices: Array) -> Array:
-        task, records = self.task, np.zeros(len(choices), _CHOICE)
-        spread, last = spread_of(task, choices), len(task.architecture.levels)
-        spatial = spread.extents(-1, last)
-        _put(records["temporal"], (size / spatial[x] for x, size in task.nest.sizes.items()))
-        for number, at in enumerate(self._memories):
-            _put(records["inside"][:, number], spread.extents(at, last).values())
-        records["compute_cycles"] = compute_cycles(spread)
-        _put(records["least"], least_costs(spread))
-        _put(records["leakages"], port_leakages(spread))
+    def _describe_fanouts(self) -> None:
+        for number, (at, x) in enumerate(self.task.architecture.fanouts.items()):
+            inner_memories = sum(memory > at for memory in self._memories)
+            shares = [(x.multicasts(role), x.reduction) for role in range(3)]
+            hops = [x.hop_pj * self.task.words(x, role) for role in range(3)]
+            self.problem["fanouts"][number] = inner_memories, x.power_gating, shares, x.mesh, hops
 
-        # Costs are linear, so those of one unit of each term are its coefficients.
-        count = len(task.streams)
-        units = np.eye(2 * count).reshape(count, 2, count, 2, 1)
-        unit_costs = records["streams"]["unit_costs"][:, :count].transpose(1, 2, 0, 3)
-        _put(unit_costs, variable_costs(spread, [StreamTraffic(*unit) for unit in units]))
-        for own, stream in zip(records["streams"].T, task.streams, strict=False):
-            _put(own["repeats"], spread.repeats(stream))
-            _put(own["least"], least_traffic(spread, stream))
-            own["first_touches"] = spread.first_touches(stream) if stream.role == OUT else 0
-            for number, at in enumerate(self._memories):
-                if stream.parent <= at < stream.child:
-                    _put(own["transfers"][:, number], spread.transfers(stream, at))
-                    blockers = spread.halo_blockers(stream, at).values()
-                    own["no_halo"][:, number] = sum(
-                        (x > 1) * (1 << d) for d, x in enumerate(blockers)
-                    )
-        return records
+    def _list_tile_sizes(self) -> Array:
+        """Returns, for each choice and dimension, the address of a table of tile sizes."""
+        spread = self.choices.prod(axis=1)
+        addresses = np.empty(spread.shape, _INT)
+        for at, x in enumerate(self.task.nest.dimensions):
+            counts, places = np.unique(steps_left(x.size, spread[:, at]), return_inverse=True)
+            sizes = tile_sizes(self.task, x.alias, counts.tolist())
+            tables = {table.ctypes.data: table for table in map(_with_depths, sizes)}
+            addresses[:, at] = np.array(list(tables), _INT)[places]
+            self._tile_tables |= tables
+        return addresses
 
-    def loops(self, choice: Array, trail: Sequence[Sequence[int]]) -> MappedLoops:
-        """Decodes a mapping. `trail` has each step's memory and number, outermost first."""
-        task = self.task
+    def mapping(self, winner: Array) -> tuple[Task, MappedLoops]:
+        """Decodes a winner. The task that comes with its loops has its bypasses."""
+        task, count = self.task, winner["step_count"]
         levels: list[dict[str, int]] = [{} for _ in task.architecture.levels]
-        for at, factors in zip(task.architecture.fanouts, choice.tolist(), strict=True):
+        choice = self.choices[winner["choice"]].tolist()
+        for at, factors in zip(task.architecture.fanouts, choice, strict=True):
             levels[at] = {x: n for x, n in zip(self._names, factors, strict=True) if n > 1}
-        for number, step in reversed(trail):
-            dimension, factor = self.steps[step].tolist()[:2]
-            own, name = levels[self._memories[number]], self._names[dimension]
-            own[name] = own.get(name, 1) * factor
-        for name, extent in task.extents(x.items() for x in levels).items():
-            if extent < task.nest.sizes[name]:
-                levels[0][name] = levels[0].get(name, 1) * task.nest.sizes[name] // extent
+        tables = [self._tile_tables[x] for x in self.tile_sizes[winner["choice"]].tolist()]
+        steps = zip(
+            winner["levels"][:count].tolist(), winner["steps"][:count].tolist(), strict=True
+        )
+        trail = [(number, *divmod(step, MAX_DIMENSIONS)) for number, step in steps][::-1]
+        trail += [(len(self._memories) - 1, -1, dimension) for dimension in range(len(tables))]
+        for number, place, dimension in trail:
+            size, name = int(tables[dimension][place, 0]), self._names[dimension]
+            inside = prod(levels[at].get(name, 1) for at in self._memories[:number])
+            if size > inside:
+                levels[self._memories[number]][name] = ceil_div(size, inside)
         for at, memory in task.architecture.memories.items():
             levels[at] = {
                 x: levels[at][x] for x in _in_order(list(levels[at]), task.ranks(memory))[::-1]
             }
-        return tuple(tuple(level.items()) for level in levels)
+        return self._keeping(winner["keepers"].tolist()), tuple(tuple(x.items()) for x in levels)
+
+    def _keeping(self, keepers: Sequence[int]) -> Task:
+        memories, owners = (
+            self.task.architecture.memories,
+            list(zip(OPERANDS, keepers, strict=True)),
+        )
+        keeps = {
+            at: tuple(x for x, own in owners if own >> number & 1 or x in memories[at].must_keep)
+            for number, at in enumerate(self._memories)
+            if memories[at].may_keep
+        }
+        return (
+            replace(self.task, architecture=self.task.architecture.keeping(keeps))
+            if keeps
+            else self.task
+        )
 
 
 def _in_order(names: Sequence[str], ranks: Mapping[str, int]) -> list[str]:

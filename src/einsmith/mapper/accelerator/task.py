@@ -6,20 +6,21 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple, TypeAlias
 
-from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS, Architecture, Fanout, Memory
+from einsmith.integers import ceil_div
+from einsmith.mapper.accelerator.architecture import (
+    DEFAULT_WORD_BITS,
+    OPERANDS,
+    OTHERS,
+    Architecture,
+    Fanout,
+    HierarchyLevel,
+    Memory,
+)
 from einsmith.mapper.accelerator.nest import Count, Dataspace, MappedNest, divisors
 
 MappedLoop: TypeAlias = tuple[str, int]
 # A mapping has each level's loops, from outer to inner.
 MappedLoops: TypeAlias = tuple[tuple[MappedLoop, ...], ...]
-
-
-class FixedFactor(NamedTuple):
-    """At one level, the loops over these dimensions must multiply to `factor`."""
-
-    alias: str
-    dimensions: tuple[str, ...]
-    factor: int
 
 
 class FactorBound(NamedTuple):
@@ -46,6 +47,23 @@ class Task:
     nest: MappedNest
     is_factorflow: bool = False  # If so, FactorFlow's rules apply to the letter, with their faults.
     free_drains: bool = False
+    bits: tuple[int, ...] | None = None  # They are by operand. Without them, a value is a word.
+    remainders: bool = False  # If so, a dimension's last tile may be short.
+    visits: int = 1  # So many runs add to the same outputs, and the costs are their mean.
+
+    def __post_init__(self) -> None:
+        if self.remainders and self.is_factorflow:
+            raise ValueError("FactorFlow's model has no remainders")
+
+    def words(self, level: HierarchyLevel, role: int) -> float:
+        """Returns the words that a value takes to move."""
+        word = level.word if isinstance(level, Memory) else DEFAULT_WORD_BITS
+        return self.bits[role] / word if self.bits else 1
+
+    def widths(self, memory: Memory) -> tuple[int, ...]:
+        """Returns the bits that a value of each operand takes to store."""
+        bits = self.bits if self.bits and not memory.counts_values else (memory.word,) * 3
+        return tuple(n * (x not in memory.resident) for x, n in zip(OPERANDS, bits, strict=True))
 
     @cached_property
     def streams(self) -> tuple[Stream, ...]:
@@ -59,19 +77,27 @@ class Task:
         return tuple(streams)
 
     @cached_property
-    def fixed(self) -> tuple[tuple[FixedFactor, ...], ...]:
-        """Returns each level's fixed factors, lowered to divide what those outside them leave."""
-        sizes, taken = self.nest.sizes, dict.fromkeys((x.alias for x in self.nest.dimensions), 1)
-        levels = []
+    def fixed(self) -> tuple[tuple[FactorBound, ...], ...]:
+        """Returns each level's fixed factors, lowered to divide what those outside them leave.
+
+        With remainders, a factor that had to be lowered may be anything up to what was asked.
+        """
+        aliases = [x.alias for x in self.nest.dimensions]
+        least_taken, most_taken, levels = dict.fromkeys(aliases, 1), dict.fromkeys(aliases, 1), []
         for level in self.architecture.levels:
             demands = []
             for alias, wanted in level.fixed.items():
                 if names := self.named(alias):
-                    left = prod(sizes[name] for name in names) // taken[alias]
-                    options = divisors(*(sizes[name] for name in names)) if wanted > 1 else [1]
-                    factor = max(x for x in options if x <= wanted and left % x == 0)
-                    demands.append(FixedFactor(alias, names, factor))
-                    taken[alias] *= factor
+                    sizes = [self.nest.sizes[name] for name in names]
+                    left = prod(sizes) // least_taken[alias]
+                    options = divisors(*sizes) if wanted > 1 else [1]
+                    least = most = max(x for x in options if x <= wanted and left % x == 0)
+                    least_taken[alias] *= least
+                    if self.remainders:
+                        least = min(least, ceil_div(prod(sizes), most_taken[alias]))
+                        most = min(wanted, left)
+                    demands.append(FactorBound(alias, names, least, most))
+                    most_taken[alias] *= most
             levels.append(tuple(demands))
         return tuple(levels)
 
@@ -94,7 +120,7 @@ class Task:
     def allowed(self, at: int) -> list[str]:
         """Returns the dimensions that a level may loop over."""
         level = self.architecture.levels[at]
-        barred = {x.alias for x in self.fixed[at] if x.factor == 1}
+        barred = {x.alias for x in self.fixed[at] if x.most == 1}
         listed = level.dims if isinstance(level, Fanout) else None
         return [
             x.name
@@ -105,6 +131,20 @@ class Task:
     def is_exclusive(self, at: int) -> bool:
         fanouts = self.architecture.fanouts
         return at in fanouts and at - 1 in fanouts and fanouts[at].exclusive
+
+    def exclusions(self, at: int) -> list[str]:
+        """Returns the dimensions that a level may not spread if the one outside it does.
+
+        A dimension that both must spread covers the two, like one factor on both axes of a mesh.
+        """
+        if not self.is_exclusive(at):
+            return []
+        pair = self.architecture.levels[at - 1 : at + 1]
+        return [
+            x.name
+            for x in self.nest.dimensions
+            if any(level.fixed.get(x.alias, level.least.get(x.alias, 1)) == 1 for level in pair)
+        ]
 
     def ranks(self, memory: Memory) -> dict[str, int]:
         """Ranks the dimensions in a memory's `order`, counting from 1 at the innermost."""
@@ -120,31 +160,44 @@ class Task:
         return extents
 
     def footprint(self, memory: Memory, extents: Mapping[str, int]) -> int:
-        """Counts the values in a memory's tiles. FactorFlow takes strides and dilations as 1."""
-        total = 0
-        for name, operand in zip(OPERANDS, self.nest.operands, strict=True):
+        """Counts the words in a memory's tiles. FactorFlow takes strides and dilations as 1."""
+        tile, bits = {x: min(extents[x], size) for x, size in self.nest.sizes.items()}, 0
+        for name, operand, width in zip(
+            OPERANDS, self.nest.operands, self.widths(memory), strict=True
+        ):
             if operand and name in memory.keeps:
                 steady = tuple(window._replace(steps=(1, 1)) for window in operand.windows)
                 counted = Dataspace(operand.plain, steady) if self.is_factorflow else operand
-                total += counted.span(extents)
-        return total
+                bits += width * counted.span(tile)
+        return ceil_div(bits, memory.word)
+
+    def _miscounts(self, loops: MappedLoops) -> Iterator[str]:
+        """Yields each dimension whose loops fall short, or have a last round with no work."""
+        levels = (*self.architecture.memories, *self.architecture.fanouts)
+        for name, extent in self.extents(loops).items():
+            size = self.nest.sizes[name]
+            outermost = next((n for at in levels for x, n in loops[at] if x == name and n), 1)
+            spare = extent // outermost if self.remainders else 1
+            if not size <= extent < size + spare:
+                idle = ", so a whole round is idle" * (self.remainders and extent > size)
+                yield f"the loops over {name} multiply to {extent}, but its size is {size}{idle}"
 
     def faults(self, loops: MappedLoops) -> Iterator[str]:
         """Yields why a mapping is illegal. `violations` checks what only steers a search."""
-        for name, product in self.extents(loops).items():
-            if product != (size := self.nest.sizes[name]):
-                yield f"the loops over {name} multiply to {product}, but its size is {size}"
+        yield from self._miscounts(loops)
         for at, level in enumerate(self.architecture.levels):
             own = self.extents([loops[at]])
-            for alias, names, factor in self.fixed[at]:
-                if (product := prod(own[name] for name in names)) != factor:
-                    yield f"{level.name}: `fixed` demands {alias}{factor}, not {alias}{product}"
+            for alias, names, least, most in self.fixed[at]:
+                if not least <= (factor := prod(own[name] for name in names)) <= most:
+                    wanted = f"{alias}{least} to " * (least < most) + f"{alias}{most}"
+                    yield f"{level.name}: `fixed` demands {wanted}, not {alias}{factor}"
             if isinstance(level, Memory):
                 if (needed := self.footprint(level, self.extents(loops[at:]))) > level.capacity:
+                    unit = "values" if level.counts_values else f"words of {level.word} bits"
                     shared = f" with `buffering` {level.buffering}" * (level.buffering > 1)
                     yield (
                         f"{level.name}: the tiles of {' and '.join(level.keeps)} take {needed:,} "
-                        f"values, but `size` {level.size:,}{shared} holds {level.capacity:,}"
+                        f"{unit}, but `size` {level.words:,}{shared} holds {level.capacity:,}"
                     )
                 continue
             for name in (name for name, _ in loops[at] if name not in self.allowed(at)):
@@ -157,11 +210,11 @@ class Task:
         for at, level in enumerate(self.architecture.levels):
             own = self.extents([loops[at]])
             for alias, names, least, most in self.bounds[at]:
-                if not least <= (product := prod(own[name] for name in names)) <= most:
-                    key, bound = ("least", least) if product < least else ("most", most)
-                    yield f"{level.name}: {alias}{product} breaks its `{key}`, {bound}"
-            if self.is_exclusive(at):
-                for name in (name for name, _ in loops[at - 1] if own[name] > 1):
+                if not least <= (factor := prod(own[name] for name in names)) <= most:
+                    key, bound = ("least", least) if factor < least else ("most", most)
+                    yield f"{level.name}: {alias}{factor} breaks its `{key}`, {bound}"
+            for name in self.exclusions(at):
+                if own[name] > 1 and name in dict(loops[at - 1]):
                     yield f"{level.name}: it is `exclusive`, but {name} is spread outside it too"
         for at, memory in self.architecture.memories.items():
             ranks = self.ranks(memory)

@@ -2,20 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from math import inf, sqrt
+from math import inf
 from typing import Any
 
 from einsmith.frontends.documents import plain
+from einsmith.mapper.accelerator.technology import MAC_8_BIT_PJ, access_pj
 from einsmith.mapper.timeloop.hierarchy import Part
 from einsmith.mapper.timeloop.storage import DEFAULT_WORD_BITS, WORD_KEYS, Storage
 from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table
-
-# These fit the 32-45 nm statistics published with Accelergy-Project/timeloop-accelergy-exercises.
-DRAM_PJ_PER_BIT = 8
-DECODER_PJ = 0.1
-SRAM_PJ = 0.00043  # This is for each bit accessed, times the square root of the bits held.
-REGISTER_FILE_PJ = 0.00055  # This is for each bit held.
-MAC_8_BIT_PJ = 0.55
 
 _ACTIONS = {
     "read_pj": ("read", "random_read"),
@@ -76,13 +70,15 @@ def _given(attributes: AttributeScope, *keys: str) -> dict[str, float]:
     return given
 
 
-def _estimate(part: Part, storage: Storage) -> float:
+def class_of(part: Part, storage: Storage) -> str:
     if storage.is_dram or storage.size is None:
-        return DRAM_PJ_PER_BIT * storage.word_bits
-    bits = storage.size * storage.word_bits * storage.cluster
-    if re.search(r"reg|(?<![a-z])rf(?![a-z])", part.classes):
-        return (DECODER_PJ + REGISTER_FILE_PJ * bits) / storage.row
-    return DECODER_PJ / storage.row + SRAM_PJ * sqrt(bits) * storage.word_bits
+        return "dram"
+    return "regfile" if re.search(r"reg|(?<![a-z])rf(?![a-z])", part.classes) else "sram"
+
+
+def _estimate(part: Part, storage: Storage) -> float:
+    words = (storage.size or inf) * storage.cluster
+    return access_pj(class_of(part, storage), words, storage.word_bits, storage.row)
 
 
 def _reference_table(given: Any) -> dict[str, dict[str, float]]:

@@ -3,6 +3,7 @@
 import re
 
 from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS, Fanout
+from einsmith.mapper.accelerator.nest import divisors
 from einsmith.mapper.timeloop.directives import WHOLE, LoopDirectives
 from einsmith.mapper.timeloop.hierarchy import Part
 
@@ -16,6 +17,14 @@ def behind_dummy(target: str) -> str:
     return match[1] if match else target
 
 
+def across_both(factor: int, columns: int, rows: int) -> tuple[int, int] | None:
+    """Splits a factor that neither axis of a mesh holds, if the two together do."""
+    if not max(columns, rows) < factor <= columns * rows:
+        return None
+    along_x = max(x for x in divisors(factor) if x <= columns)
+    return (along_x, factor // along_x) if factor // along_x <= rows else None
+
+
 def fanouts_of(
     part: Part, loops: LoopDirectives, dimensions: set[str], notes: list[str]
 ) -> list[Fanout]:
@@ -23,7 +32,7 @@ def fanouts_of(
     axes = [axis for axis in (0, 1) if part.mesh[axis] > 1]
     if not axes:
         return []
-    places = _places(part, loops, axes, notes)
+    places, covering = _places(part, loops, axes, notes)
     sharing = tuple(x for x in OPERANDS if x not in loops.unshared - {"out"})
     multicast = sharing if len(sharing) == 2 else sharing == OPERANDS
     least, most = loops.bounds(dimensions)
@@ -31,10 +40,13 @@ def fanouts_of(
     fanouts = []
     for axis in axes:
         fixed = loops.factors | {x: 1 for x, place in places.items() if place != axis}
+        fixed |= {x: shares[axis] for x, shares in covering.items()}
         allowed = None if loops.only is None else sorted(loops.only)
         if axis == 0 and loops.split is not None and loops.split <= len(loops.permutation):
             along_x = loops.permutation[: loops.split]
-            allowed = [x for x in along_x if allowed is None or x in allowed]
+            allowed = [
+                x for x in dict.fromkeys((*along_x, *covering)) if allowed is None or x in allowed
+            ]
         fanouts.append(
             Fanout(
                 name + AXIS_SUFFIXES[axis] * (len(axes) == 2),
@@ -52,9 +64,14 @@ def fanouts_of(
     return fanouts
 
 
-def _places(part: Part, loops: LoopDirectives, axes: list[int], notes: list[str]) -> dict[str, int]:
-    """Returns the axis of each dimension that `split` places, or that must have a loop."""
-    places = {}
+def _places(
+    part: Part, loops: LoopDirectives, axes: list[int], notes: list[str]
+) -> tuple[dict[str, int], dict[str, tuple[int, int]]]:
+    """Returns the axis of each dimension that `split` places, or that must have a loop.
+
+    It also returns the factors along X and Y of those that are too long for either alone.
+    """
+    places, covering = {}, {}
     needed = {x: n for x, n in loops.least.items() if n > 1 and x != OTHERS} | loops.longer
     if loops.split is not None:
         places = {x: int(at >= loops.split) for at, x in enumerate(loops.permutation)}
@@ -62,6 +79,9 @@ def _places(part: Part, loops: LoopDirectives, axes: list[int], notes: list[str]
             places = dict.fromkeys(needed, 1) | places
     room = list(part.mesh)
     for name, factor in sorted(needed.items(), key=lambda x: (x[0] not in places, -x[1])):
+        if name in loops.longer and (shares := across_both(factor, *room)):
+            covering[name], room = shares, [room[0] // shares[0], room[1] // shares[1]]
+            continue
         if name not in places:
             places[name] = next((x for x in axes if room[x] >= factor), axes[0])
             if len(axes) == 2:
@@ -73,4 +93,4 @@ def _places(part: Part, loops: LoopDirectives, axes: list[int], notes: list[str]
                 f"{part.name}: split puts {name} along {'XY'[places[name]]}, where the mesh is 1"
             )
         room[places[name]] //= 1 if factor == WHOLE else factor
-    return places
+    return places, covering

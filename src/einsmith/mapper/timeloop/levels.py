@@ -20,7 +20,7 @@ from einsmith.mapper.timeloop.directives import (
     Directives,
     LoopDirectives,
 )
-from einsmith.mapper.timeloop.energy import Energies
+from einsmith.mapper.timeloop.energy import Energies, class_of
 from einsmith.mapper.timeloop.fanouts import behind_dummy, fanouts_of
 from einsmith.mapper.timeloop.hierarchy import Part, read_parts
 from einsmith.mapper.timeloop.values import AttributeScope, as_table
@@ -38,7 +38,7 @@ def read_timeloop_architecture(document: Any, name: str, stats: str | None = Non
     parts = read_parts(tree, AttributeScope.of_variables(top), notes)
     directives = _constraints(top, tree, parts)
     notes += directives.notes
-    stores = _stores(parts, directives, notes)
+    stores = _stores(parts, directives)
     directives.check_targets(stores, (x.name for x in parts if x.mesh != (1, 1)))
 
     every = (*directives.temporal.values(), *directives.spatial.values())
@@ -55,12 +55,13 @@ def read_timeloop_architecture(document: Any, name: str, stats: str | None = Non
     for part in parts:
         own: list[HierarchyLevel] = []
         if part.name in stores:
-            keeps, geometry = stores[part.name]
+            keeps, may_keep, geometry = stores[part.name]
             settings = _loop_constraints(directives.temporal[part.name], dimensions)
             settings |= storage.capacity(part, geometry) | storage.bandwidths(part)
             storage.note_other_attributes(part, notes)
             settings |= energies.of_memory(part, geometry)
-            own.append(Memory(part.name, keeps=keeps, **settings))
+            settings |= {"word_bits": geometry.word_bits, "class_": class_of(part, geometry)}
+            own.append(Memory(part.name, keeps=keeps, may_keep=may_keep, **settings))
         fanouts = fanouts_of(part, directives.spatial[part.name], dimensions, notes)
         levels += [*own, *fanouts] if part.feeds_mesh else [*fanouts, *own]
     compute = Compute(parts[-1].name, **energies.of_compute(parts[-1]))
@@ -100,11 +101,14 @@ def _constraints(top: Mapping[str, Any], tree: Mapping[str, Any], parts: list[Pa
 
 
 def _stores(
-    parts: list[Part], directives: Directives, notes: list[str]
-) -> dict[str, tuple[tuple[str, ...], storage.Storage]]:
-    """Returns the memories that keep something, each with its operands and its geometry."""
+    parts: list[Part], directives: Directives
+) -> dict[str, tuple[tuple[str, ...], tuple[str, ...], storage.Storage]]:
+    """Returns the memories that keep something, each with its operands and its geometry.
+
+    The second operands are those that no constraint decides, and so the search does.
+    """
     memories = [part for part in parts if part.kind == "memory"]
-    stores, undecided = {}, []
+    stores, held = {}, set[str]()
     for part in memories:
         rules = dict(directives.keeps[part.name])
         for branch in part.branches:
@@ -120,14 +124,8 @@ def _stores(
             if any(rules.values()):
                 raise ValueError(f"{part.name}: its size is 0, so it can keep nothing")
             continue
-        stores[part.name] = keeps, geometry
-        if len(rules) < len(OPERANDS) and part is not memories[0]:
-            undecided.append(part.name)
-    if undecided:
-        notes.append(
-            f"{SEARCH_ONLY}bypasses are not chosen: whatever no constraint bypasses is kept in "
-            f"{', '.join(undecided)}."
-        )
+        stores[part.name] = keeps, tuple(x for x in keeps if x in held and x not in rules), geometry
+        held.update(keeps)
     for part in memories:
         if part.name not in stores:
             del directives.keeps[part.name]

@@ -13,7 +13,12 @@ from einsmith.mapper.accelerator.architecture import (
     Memory,
 )
 from einsmith.mapper.timeloop.directives import SEARCH_ONLY, WHOLE, Directives, LoopDirectives
-from einsmith.mapper.timeloop.fanouts import AXIS_SUFFIXES, COMPONENT_SUFFIX, behind_dummy
+from einsmith.mapper.timeloop.fanouts import (
+    AXIS_SUFFIXES,
+    COMPONENT_SUFFIX,
+    across_both,
+    behind_dummy,
+)
 from einsmith.mapper.timeloop.values import as_table
 
 
@@ -54,13 +59,16 @@ def read_timeloop_mapping(
         if loops.unshared:
             directives.notes.append(f"{name}: no_reuse is read from constraints, not a mapping.")
     levels: list[HierarchyLevel] = []
+    held: set[str] = set()  # Some memory so far must keep each of these.
     for level in architecture.levels:
         if isinstance(level, Memory):
             loops, rules = directives.temporal[level.name], directives.keeps[level.name]
             nest[level.name] = _loops(level.name, loops, level.order, directives.sizes)
+            keeps = tuple(x for x in OPERANDS if rules.get(x, x in level.keeps))
             level = replace(
-                level, keeps=tuple(x for x in OPERANDS if rules.get(x, x in level.keeps))
+                level, keeps=keeps, may_keep=tuple(filter(held.__contains__, level.may_keep))
             )
+            held.update(level.must_keep)
             if not level.keeps and not nest[level.name]:
                 continue
         levels.append(level)
@@ -104,7 +112,7 @@ def _loops(
 def _spread(
     fanouts: list[Fanout], loops: LoopDirectives, factors: list[tuple[str, int]]
 ) -> dict[str, list[tuple[str, int]]]:
-    """Places loops along X and Y as `split` says, or else on the first axis that takes each."""
+    """Places loops along X and Y as `split` says, or else on the first that takes each, or both."""
     nest: dict[str, list[tuple[str, int]]] = {fanout.name: [] for fanout in fanouts}
     room = {fanout.name: fanout.mesh for fanout in fanouts}
     for name, factor in factors:
@@ -112,12 +120,12 @@ def _spread(
             place = (*loops.permutation, name).index(name)
             fanout = fanouts[place >= loops.split]
         else:
-            willing = (
-                x
-                for x in fanouts
-                if room[x.name] >= factor and x.fixed.get(name) != 1 and name in (x.dims or [name])
-            )
-            fanout = next(willing, fanouts[0])
+            willing = [x for x in fanouts if x.fixed.get(name) != 1 and name in (x.dims or [name])]
+            fanout = next((x for x in willing if room[x.name] >= factor), fanouts[0])
+            if len(willing) == 2 and (shares := across_both(factor, *room.values())):
+                nest[fanouts[0].name].append((name, shares[0]))
+                room[fanouts[0].name] //= shares[0]
+                fanout, factor = fanouts[1], shares[1]
         nest[fanout.name].append((name, factor))
         room[fanout.name] //= factor
     return nest

@@ -29,6 +29,7 @@ class Contraction:
     repeats: Mapping[str, Repeats] = field(default_factory=dict)
     mask: Mask | None = None
     masked_indices: tuple[str, ...] = ()
+    stored_bits: Mapping[str, int] = field(default_factory=dict)  # These operands are dequantised.
 
     @property
     def operands(self) -> tuple[str, ...]:

@@ -33,6 +33,7 @@ from einsmith.models.onnx.values import (
     typed,
 )
 from einsmith.models.onnx.views import with_views
+from einsmith.models.onnx.widths import with_widths
 
 NameScope = ChainMap[str, OnnxValue]
 
@@ -61,7 +62,7 @@ class Reader:
         return Graph(tuple(x.tensor for x in given.values()), tuple(self._nodes), outputs)
 
     def with_redundancy(self, graph: Graph, notes: list[str]) -> Graph:
-        """Tells each product of the graph that was read about its operands' copies and its mask."""
+        """Tells each product of the graph about its mask, and its operands' copies and bits."""
 
         def load(tensor: Tensor) -> OnnxValue | None:
             proto = self._protos.get(tensor)
@@ -69,7 +70,7 @@ class Reader:
 
         masks = Masks(self._steps, graph.outputs, load)
         nodes = masks.applied_to(with_repeats(graph.nodes, self._steps))
-        nodes = tuple(with_views(nodes, self._steps))
+        nodes = tuple(with_widths(with_views(nodes, self._steps), self._steps))
         notes += masks.notes
         return replace(graph, nodes=nodes)
 

@@ -1,292 +1,214 @@
-/* Finds the best temporal loops for one choice of spatial loops, by dynamic programming.
- *
- * Loops are added from the innermost out, a prime at a time. That may give a memory two loops over
- * one dimension; merged into the inner one they cost no more, so nothing better than a legal
- * mapping is ever found. Only a loop with a halo is tried whole, since its length sets its cost.
+/* Takes the choices of spatial loops in order of their bounds and, for each, the choices of
+ * bypasses in order of theirs. temporal.h finds the best temporal loops for each pair.
  */
-#include "terms.h"
+#include "temporal.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { RUNNING, FINISHED, TRIMMED, OUT_OF_MEMORY };
+/* So many choices, with so many bypasses each, first get a beam search to prune the exact one. */
+enum { SCOUTED_CHOICES = 8, SCOUTED_BYPASSES = 32 };
+enum { WORK_TO_BEGIN = 64 };
 
 typedef struct {
-    model model;
-    store store;
-    winners winners;
-    bucket buckets[2][PRIMES]; /* They are this memory's, and the next one's. */
-    int level, primes;         /* These name the bucket being expanded. */
-    int32_t done;              /* So many of its nodes are expanded. */
-    int64_t width;             /* This is the beam's, or 0 for an exact search. */
-    bool has_trimmed;
-    int64_t work;
+    point bound;
+    double value;  /* This is the objective at the bound. */
+    int64_t index; /* It is a choice's, or packs each operand's place among its options. */
+} candidate;
+
+/* One set of memories that may keep an operand. */
+typedef struct {
+    int64_t keepers;
+    double least[1 + PORTS];
+} option;
+
+typedef struct {
+    run run;
+    const problem *problem;
+    const int64_t *factors;
+    const tile_size *const *tile_sizes;
+    choice choice;
+
+    candidate *choices, *bypasses;
+    int64_t choice_count, next_choice, bypass_count, next_bypass;
+    int64_t hopeful_count; /* No choice from here on can win. */
+    option options[OPERANDS][1 << (MEMORIES - 1)];
+    int64_t option_counts[OPERANDS];
+    double floors[OPERANDS][1 + PORTS]; /* No option of the operand has lower costs. */
+
+    bool is_running, has_run_out;
+    double given_up[3]; /* The runs that ran out of memory could still reach these. */
 } search;
 
-/* Tells whether a memory's loops keep within its bounds or, if `is_partial`, still could. */
-static bool meets_demands(const model *m, const state *x, const double *more, bool is_partial) {
-    const memory *own = &m->problem->memories[x->level];
-    if (!own->demand_count) return true;
-    double spent[DIMENSIONS];
-    unpack(m, x->spent, spent);
-    for (int at = 0; at < own->demand_count; at++) {
-        double product = 1;
-        EACH_BIT(d, own->demanded[at]) product *= spent[d] * more[d];
-        if (product > own->most[at] || (!is_partial && product < own->least[at])) return false;
-        if (own->least[at] == own->most[at] && own->most[at] % (int64_t)product) return false;
+static point bound_for(const choice *c, const double *in, const double *w, const double *out) {
+    point bound = {c->compute_pj + in[0] + w[0] + out[0], c->compute_cycles};
+    for (int i = 1; i <= 3 * c->problem->memory_count; i++) {
+        bound.latency = larger(bound.latency, in[i] + w[i] + out[i]);
+        bound.energy += c->leakages[i - 1] * bound.latency;
     }
-    return true;
+    return bound;
 }
 
-static inline bool may_loop(const memory *own, const state *x, int d) {
-    return own->allowed >> d & 1 && (!own->ranks[d] || own->ranks[d] >= x->rank);
+static candidate candidate_of(const search *s, point bound, int64_t index) {
+    const objective goal = s->run.winners.objective;
+    const double energy = goal == LATENCY ? 1 : bound.energy;
+    return (candidate){bound, energy * (goal == ENERGY ? 1 : bound.latency), index};
 }
 
-/* Tells whether the outermost memory can take all the loops that are left. */
-static bool can_finish(const model *m, const state *x) {
-    const position here = position_of(m, x);
-    for (int d = 0; d < m->problem->dimension_count; d++) {
-        if (here.left[d] > 1 && !may_loop(&m->problem->memories[x->level], x, d)) return false;
+static int by_value(const void *first, const void *second) {
+    const candidate *x = first, *y = second;
+    const double tie = x->bound.energy * x->bound.latency - y->bound.energy * y->bound.latency;
+    if (x->value != y->value) return x->value < y->value ? -1 : 1;
+    return tie ? (tie < 0 ? -1 : 1) : (x->index > y->index) - (x->index < y->index);
+}
+
+/* Tells whether a memory has room for the operand's part in one step, if it held nothing else. */
+static bool has_room(const choice *c, int level, int x) {
+    const problem *p = c->problem;
+    double extents[DIMENSIONS];
+    for (int d = 0; d < p->dimension_count; d++)
+        extents[d] = smaller(spread_at(c, level)->inside[d], p->sizes[d]);
+    return p->memories[level].widths[x] * span(&p->operands[x], extents, p->is_factorflow)
+        <= p->memories[level].capacity;
+}
+
+/* Reads a choice, and bounds each operand's options. Costs add up over the operands. */
+static point list_options(search *s, int64_t index) {
+    const problem *p = s->problem;
+    const int count = 1 + 3 * p->memory_count;
+    read_choice(&s->choice, p, s->factors + index * p->fanout_count * p->dimension_count);
+    for (int x = 0; x < OPERANDS; x++) {
+        int64_t optional = 0, subset = 0;
+        EACH_BIT(level, p->operands[x].optional) optional |= has_room(&s->choice, level, x) << level;
+        s->option_counts[x] = 0;
+        do {
+            option *own = &s->options[x][s->option_counts[x]++];
+            own->keepers = p->operands[x].kept | subset;
+            add_least_costs(&s->choice, x, own->keepers, memset(own->least, 0, count * sizeof(double)));
+            for (int i = 0; i < count; i++)
+                s->floors[x][i] = subset ? smaller(s->floors[x][i], own->least[i]) : own->least[i];
+        } while ((subset = (subset - optional) & optional));
     }
-    return meets_demands(m, x, here.left, false);
+    return bound_for(&s->choice, s->floors[0], s->floors[1], s->floors[OUT]);
 }
 
-/* Finds the state's node, or adds it if the state is legal. */
-static node *node_for(search *s, const state *x, int primes) {
-    bucket *b = &s->buckets[x->level & 1][primes];
-    node *found = find_node(b, x);
-    if (found) return found;
-    double tile[DIMENSIONS];
-    unpack(&s->model, x->tile, tile);
-    const bool is_legal = fits(&s->model, x->level, tile) && meets_demands(&s->model, x, ONES, true);
-    return is_legal ? add_node(&s->store, b, x) : NULL;
-}
-
-/* Offers a node's labels to the state that a step leads to, with the `added` costs if any. */
-static void pass_on(search *s, int32_t labels, const state *to, int primes, int32_t step,
-                    const double *added) {
-    const model *m = &s->model;
-    const bool is_last = to->level == m->problem->memory_count - 1 && !to->open;
-    node *target = NULL;
-    for (int32_t at = labels; at != NONE; at = label_at(&s->store, at)->next) {
-        const double *before = label_at(&s->store, at)->costs;
-        const label heading = {NONE, at, step, s->level};
-        double costs[1 + PORTS];
-        point bound = {0, 0};
-        s->work++;
-        for (int i = 0; i < m->cost_count; i++) costs[i] = before[i] + (added ? added[i] : 0);
-        if ((added || is_last) && is_hopeless(&s->winners, bound = bound_of(m, to, costs))) continue;
-        if (!is_last) {
-            if (!target && !(target = node_for(s, to, primes))) return;
-            add_label(&s->store, target, heading, costs);
-        } else if (can_finish(m, to)) {
-            const int32_t finished = new_label(&s->store, heading, costs);
-            if (finished != NONE) add_winner(&s->store, &s->winners, bound, finished);
+static void list_bypasses(search *s, int64_t index) {
+    const winners *best = &s->run.winners;
+    const choice *c = &s->choice;
+    list_options(s, index);
+    use_choice(&s->run.model, c, s->tile_sizes + index * s->problem->dimension_count);
+    s->run.origin.choice = index, s->bypass_count = s->next_bypass = 0;
+    for (int64_t i = 0; i < s->option_counts[0]; i++) {
+        for (int64_t j = 0; j < s->option_counts[1]; j++) {
+            const double *in = s->options[0][i].least, *w = s->options[1][j].least;
+            if (is_hopeless(best, bound_for(c, in, w, s->floors[OUT]))) continue;
+            for (int64_t k = 0; k < s->option_counts[OUT]; k++, s->run.work++) {
+                const point bound = bound_for(c, in, w, s->options[OUT][k].least);
+                if (!is_hopeless(best, bound))
+                    s->bypasses[s->bypass_count++] = candidate_of(s, bound, i | j << 16 | k << 32);
+            }
         }
     }
+    qsort(s->bypasses, s->bypass_count, sizeof(candidate), by_value);
+    s->run.work += WORK_TO_BEGIN;
 }
 
-/* Forgets what no longer matters, so that more states merge. */
-static inline void simplify(const model *m, state *x) {
-    bool is_carrying = false;
-    EACH_BIT(operand, x->open)
-    is_carrying |= m->problem->streams[m->stream_at[x->level][operand]].child == MULTIPLIERS;
-    if (!is_carrying) x->carried = 1;
-}
-
-/* Ends the memory's loops. That settles the operands that it keeps, and opens their next streams. */
-static void leave_level(search *s, const node *from, const position *here) {
-    const model *m = &s->model;
-    const state *x = &from->state;
-    const int keeps = m->problem->memories[x->level].keeps;
-    const bool is_outermost = x->level == m->problem->memory_count - 1;
-    if (is_outermost ? here->rounds > 1 : !meets_demands(m, x, ONES, false)) return;
-    double added[1 + PORTS] = {0};
-    EACH_BIT(operand, x->open & keeps)
-    charge(m, m->stream_at[x->level][operand], here, NULL, NULL, added);
-    state to = is_outermost ? *x : (state){x->tile, 0, here->carried, x->level + 1, 0, 0};
-    to.open = x->open & ~keeps;
-    EACH_BIT(operand, is_outermost ? 0 : keeps)
-    to.open |= (m->stream_at[to.level][operand] != NONE) << operand;
-    simplify(m, &to);
-    pass_on(s, from->labels, &to, s->primes, NONE, added);
-}
-
-static void add_loops_over(search *s, const node *from, const position *here, int d) {
-    const model *m = &s->model;
-    const problem *p = m->problem;
-    const memory *own = &p->memories[here->level];
-    const int *streams = m->stream_at[here->level];
-    const window *halos[OPERANDS];
-    double without_halos[1 + PORTS], added[1 + PORTS];
-    int moved = 0, sliding = 0;
-    memset(without_halos, 0, m->cost_count * sizeof(double));
-    EACH_BIT(x, from->state.open) {
-        if (!(p->operands[x].relevant >> d & 1)) continue;
-        moved |= 1 << x;
-        if ((halos[x] = halo_window(m, streams[x], here->level, d))) sliding |= 1 << x;
-        else charge(m, streams[x], here, NULL, NULL, without_halos);
+static void begin_bypass(search *s, int64_t packed) {
+    double costs[1 + PORTS] = {s->choice.compute_pj};
+    for (int x = 0; x < OPERANDS; x++) {
+        const option *own = &s->options[x][packed >> 16 * x & 0xffff];
+        s->run.origin.keepers[x] = own->keepers;
+        for (int i = 0; i <= 3 * s->problem->memory_count; i++) costs[i] += own->least[i];
     }
-    bool is_demanded = false;
-    for (int at = 0; at < own->demand_count; at++) is_demanded |= own->demanded[at] >> d & 1;
-
-    const bool is_outermost = here->level == p->memory_count - 1;
-    const int64_t left = here->left[d];
-    for (int32_t at = p->first_step[d]; at < p->first_step[d + 1]; at++) {
-        const step *by = &m->steps[at];
-        if (by->prime_count > 1 && !sliding && !is_outermost) break;
-        if (is_outermost ? left != by->factor : left % by->factor) continue;
-        state to = from->state;
-        to.tile += by->increment, to.spent += is_demanded ? by->increment : 0;
-        to.rank = to.open && own->ranks[d] ? own->ranks[d] : to.rank;
-        to.open &= ~moved;
-        if (to.carried > 1) simplify(m, &to);
-        if (sliding) memcpy(added, without_halos, m->cost_count * sizeof(double));
-        EACH_BIT(x, sliding) charge(m, streams[x], here, halos[x], by, added);
-        pass_on(s, from->labels, &to, s->primes + by->prime_count, at,
-                sliding ? added : moved ? without_halos : NULL);
-    }
+    s->is_running = begin_run(&s->run, costs);
+    s->run.work += WORK_TO_BEGIN;
 }
 
-static void expand(search *s, const node *from) {
-    const position here = position_of(&s->model, &from->state);
-    const problem *p = s->model.problem;
-    leave_level(s, from, &here);
-    for (int d = 0; d < p->dimension_count; d++) {
-        if (here.left[d] > 1 && may_loop(&p->memories[here.level], &from->state, d))
-            add_loops_over(s, from, &here, d);
-    }
+static void lower_to_candidates(const search *s, const candidate *from, const candidate *to,
+                                double bounds[3]) {
+    for (; from < to; from++) lower_to(&s->run.winners, from->bound, bounds);
 }
 
-/* Estimates what a node would cost if no operand passing its memory met more reuse. */
-static float promise_of(const search *s, const node *x) {
-    const model *m = &s->model;
-    const position here = position_of(m, &x->state);
-    double added[1 + PORTS] = {0}, costs[1 + PORTS], best = __builtin_inf();
-    for (int at = 0; at < m->problem->stream_count; at++) {
-        const stream *each = &m->problem->streams[at];
-        if (each->child <= here.level && is_unsettled(each, here.level, x->state.open))
-            charge(m, at, &here, NULL, NULL, added);
-    }
-    for (int32_t at = x->labels; at != NONE; at = label_at(&s->store, at)->next) {
-        for (int i = 0; i < m->cost_count; i++) costs[i] = label_at(&s->store, at)->costs[i] + added[i];
-        const point guess = bound_of(m, &x->state, costs);
-        const double value = guess.energy * (s->winners.objective == ENERGY ? 1 : guess.latency * 1e-12);
-        best = value < best ? value : best;
-    }
-    return best;
-}
-
-static int by_promise(const void *first, const void *second) {
-    const node *x = first, *y = second;
-    if (x->state.open != y->state.open) return x->state.open - y->state.open;
-    if (x->promise != y->promise) return x->promise < y->promise ? -1 : 1;
-    return x->labels - y->labels;
-}
-
-/* Keeps the most promising nodes for each set of open operands. */
-static void trim(search *s, bucket *b) {
-    for (int32_t at = 0; at < b->count; at++) b->nodes[at].promise = promise_of(s, &b->nodes[at]);
-    qsort(b->nodes, b->count, sizeof(node), by_promise);
-    int32_t kept = 0, taken[1 << OPERANDS] = {0};
-    for (int32_t at = 0; at < b->count; at++) {
-        if (taken[b->nodes[at].state.open]++ < s->width) b->nodes[kept++] = b->nodes[at];
-    }
-    s->has_trimmed |= kept < b->count;
-    b->count = kept;
-}
-
-static void clear_buckets(search *s) {
-    for (int at = 0; at < 2 * PRIMES; at++) clear_bucket(&s->store, &s->buckets[at & 1][at / 2]);
+/* Bounds what the run under way could still reach. */
+static void lower_to_current(const search *s, double bounds[3]) {
+    const candidate *own = &s->bypasses[s->next_bypass - 1];
+    double labels[3] = {__builtin_inf(), __builtin_inf(), __builtin_inf()};
+    lower_to_labels(&s->run, labels);
+    if (labels[EDP] == __builtin_inf() && s->run.store.is_full) lower_to_candidates(s, own, own + 1, labels);
+    for (int i = 0; i < 3; i++) bounds[i] = smaller(bounds[i], labels[i]);
 }
 
 EXPORT search *create(int64_t goal, int64_t most_bytes) {
     search *s = calloc(1, sizeof *s);
-    if (s) s->winners.objective = goal, s->store.most_bytes = most_bytes;
+    if (s) s->run.winners.objective = goal, s->run.store.most_bytes = most_bytes;
     return s;
 }
 
 EXPORT void destroy(search *s) {
-    clear_buckets(s);
-    free(s->store.labels);
-    free(s->winners.list);
+    clear_buckets(&s->run);
+    free(s->run.store.labels);
+    free(s->run.winners.list);
+    free(s->choices);
     free(s);
 }
 
-/* Starts a run. The winners stay, from whatever problem; the records must outlive the run. */
-EXPORT void begin(search *s, const problem *p, const step *steps, const choice *c, int64_t width) {
-    model *m = &s->model;
-    double costs[1 + PORTS];
-    read_problem(m, p, steps);
-    read_choice(m, c, costs);
-    clear_buckets(s);
-    for (int64_t at = 0; at < s->winners.count; at++) s->winners.list[at].label = NONE;
-    s->level = s->primes = s->done = 0, s->width = width, s->has_trimmed = false;
-    s->store.label_count = 0, s->store.unused = NONE, s->store.is_full = false;
-    s->store.cost_count = m->cost_count;
-    s->store.label_bytes = sizeof(label) + m->cost_count * sizeof(double);
-
-    /* Multipliers hold nothing; but FactorFlow lets them hold what bypasses the last memory. */
-    state start = {.carried = 1};
-    const position here = position_of(m, &start);
-    for (int at = 0; at < p->stream_count; at++) {
-        if (p->streams[at].child != MULTIPLIERS) continue;
-        if (p->is_factorflow && p->streams[at].parent > 0) start.open |= 1 << p->streams[at].operand;
-        else charge(m, at, &here, NULL, NULL, costs);
-    }
-    if (m->tight >> (p->memory_count - 1) || !fits(m, 0, ONES)) return;
-    const int32_t root = new_label(&s->store, (label){NONE, NONE, NONE, 0}, costs);
-    if (root != NONE) pass_on(s, root, &start, 0, NONE, (double[1 + PORTS]){0});
+/* Starts on a problem, or returns false for lack of memory. The winners stay, from whatever
+ * problem. Each choice has its `factors` and its `tile_sizes`, which must outlive the search. */
+EXPORT int64_t begin(search *s, const problem *p, const int64_t *factors,
+                     const tile_size *const *tile_sizes, int64_t count, int64_t beam_width) {
+    int64_t most_bypasses = 1;
+    for (int x = 0; x < OPERANDS; x++) most_bypasses <<= __builtin_popcountll(p->operands[x].optional);
+    free(s->choices);
+    if (!(s->choices = malloc((count + most_bypasses) * sizeof(candidate)))) return false;
+    s->problem = p, s->factors = factors, s->tile_sizes = tile_sizes, s->bypasses = s->choices + count;
+    s->choice_count = s->hopeful_count = count, s->run.width = beam_width;
+    s->next_choice = s->next_bypass = s->bypass_count = 0, s->is_running = s->has_run_out = false;
+    for (int i = 0; i < 3; i++) s->given_up[i] = __builtin_inf();
+    for (int64_t at = 0; at < count; at++) s->choices[at] = candidate_of(s, list_options(s, at), at);
+    qsort(s->choices, count, sizeof(candidate), by_value);
+    return true;
 }
 
-/* Works for about this many transitions, so that the caller can watch the clock. */
-EXPORT int64_t advance(search *s, int64_t transitions) {
-    for (s->work = 0; s->level < s->model.problem->memory_count; s->level++, s->primes = 0) {
-        for (; s->primes < PRIMES; s->primes++, s->done = 0) {
-            bucket *b = &s->buckets[s->level & 1][s->primes];
-            if (s->width && !s->done && b->count > s->width) trim(s, b);
-            for (; s->done < b->count; s->done++) {
-                if (s->work > transitions) return RUNNING;
-                expand(s, &b->nodes[s->done]);
-                if (s->store.is_full) return OUT_OF_MEMORY;
-            }
-            if (b->room) clear_bucket(&s->store, b);
+/* Works for about this many transitions, so that the caller can watch the clock. Returns the share
+ * of the hopeful choices that are solved, which is 1 only at the end. */
+EXPORT double advance(search *s, int64_t transitions) {
+    run *r = &s->run;
+    for (r->work = 0; r->work <= transitions;) {
+        const bool has_scouted = r->width && r->winners.count;
+        if (s->is_running) {
+            const run_status status = advance_run(r, transitions);
+            if (status == OUT_OF_MEMORY && !r->width) lower_to_current(s, s->given_up);
+            s->is_running = status == RUNNING, s->has_run_out |= status == OUT_OF_MEMORY;
+        } else if (s->next_bypass < s->bypass_count && !(has_scouted && s->next_bypass >= SCOUTED_BYPASSES)) {
+            const candidate *next = &s->bypasses[s->next_bypass++];
+            if (!is_hopeless(&r->winners, next->bound)) begin_bypass(s, next->index);
+        } else if (s->next_choice < s->choice_count && !(has_scouted && s->next_choice >= SCOUTED_CHOICES)) {
+            const candidate *next = &s->choices[s->next_choice++];
+            if (!is_hopeless(&r->winners, next->bound)) list_bypasses(s, next->index);
+        } else if (r->width) {
+            r->width = s->next_choice = s->next_bypass = s->bypass_count = 0;
+        } else {
+            return 1;
         }
     }
-    return s->store.is_full ? OUT_OF_MEMORY : s->has_trimmed ? TRIMMED : FINISHED;
+    while (s->hopeful_count > s->next_choice && is_hopeless(&r->winners, s->choices[s->hopeful_count - 1].bound))
+        s->hopeful_count--;
+    return r->width ? 0 : larger(0, s->next_choice - 1) / larger(s->hopeful_count + 1, s->next_choice);
 }
 
-/* Bounds the EDP, energy and latency that an unfinished exact run could still reach. */
-EXPORT void open_bounds(const search *s, double bounds[3]) {
-    const model *m = &s->model;
-    bounds[EDP] = bounds[ENERGY] = bounds[LATENCY] = __builtin_inf();
-    for (int at = 0; at < 2 * PRIMES; at++) {
-        const bucket *b = &s->buckets[at & 1][at / 2];
-        for (const node *x = b->nodes; x && x < b->nodes + b->count; x++) {
-            for (int32_t l = x->labels; l != NONE; l = label_at(&s->store, l)->next) {
-                double costs[1 + PORTS];
-                memcpy(costs, label_at(&s->store, l)->costs, m->cost_count * sizeof *costs);
-                const point y = bound_of(m, &x->state, costs);
-                const double values[] = {y.energy * y.latency, y.energy, y.latency};
-                for (int i = 0; i < 3; i++) bounds[i] = values[i] < bounds[i] ? values[i] : bounds[i];
-            }
-        }
+/* Bounds the EDP, energy and latency that an unfinished search could still reach. They are
+ * infinite if nothing that is left can win. Returns whether a run has run out of memory. */
+EXPORT int64_t open_bounds(const search *s, double bounds[3]) {
+    memcpy(bounds, s->given_up, sizeof s->given_up);
+    lower_to_candidates(s, s->choices + (s->run.width ? 0 : s->next_choice), s->choices + s->choice_count, bounds);
+    if (!s->run.width) {
+        lower_to_candidates(s, s->bypasses + s->next_bypass, s->bypasses + s->bypass_count, bounds);
+        if (s->is_running) lower_to_current(s, bounds);
     }
+    return s->has_run_out;
 }
 
-EXPORT void sift(const search *s, const point *bounds, int64_t count, bool *has_hope) {
-    for (int64_t at = 0; at < count; at++) has_hope[at] = !is_hopeless(&s->winners, bounds[at]);
-}
+EXPORT int64_t winner_count(const search *s) { return s->run.winners.count; }
 
-EXPORT int64_t winner_count(const search *s) { return s->winners.count; }
-
-EXPORT int64_t winner_serial(const search *s, int64_t at) { return s->winners.list[at].serial; }
-
-/* Writes the memory and the step of each loop, outermost first; and returns how many there are. */
-EXPORT int64_t winner_steps(const search *s, int64_t at, int64_t trail[PRIMES][2]) {
-    int64_t count = 0;
-    for (int32_t l = s->winners.list[at].label; l != NONE; l = label_at(&s->store, l)->parent) {
-        const label *x = label_at(&s->store, l);
-        if (x->step != NONE) trail[count][0] = x->level, trail[count++][1] = x->step;
-    }
-    return count;
+EXPORT void copy_winners(const search *s, winner *to) {
+    if (winner_count(s)) memcpy(to, s->run.winners.list, winner_count(s) * sizeof *to);
 }

@@ -1,15 +1,14 @@
 /* Keeps the search's states in hashed buckets, each with its Pareto-optimal labels. */
-#include "problem.h"
+#include "streams.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { NONE = -1 };
 
 /* Two partial mappings in one state have the same futures, at the same further costs. */
 typedef struct {
-    uint64_t tile;
-    uint64_t spent; /* It packs this memory's loops that have a fixed or bounded factor. */
+    uint64_t tile;  /* It packs each dimension's place among its tile sizes. */
+    uint64_t entry; /* This tile came in, along dimensions with a fixed or bounded factor here. */
     double carried; /* An operand held at the multipliers sees these innermost loops. */
     int16_t level;
     int16_t open; /* No loop has moved these operands since a memory last kept them. */
@@ -19,7 +18,7 @@ typedef struct {
 /* One partial mapping. Its costs take every term that is yet to settle at its least. */
 typedef struct {
     int32_t next, parent;
-    int32_t step, level; /* It adds this loop to its parent, or NONE. */
+    int32_t step, level; /* It adds this loop to its parent, or NONE. See `step_of`. */
     double costs[];      /* The energy comes first, then each port's cycles. */
 } label;
 
@@ -29,7 +28,7 @@ typedef struct {
     float promise; /* Lower is better. Only a beam needs it. */
 } node;
 
-/* The states at one memory whose tiles have the same number of primes. */
+/* The states at one memory whose tiles have the same depth. */
 typedef struct {
     node *nodes;
     int32_t *slots; /* There are twice as many as there is room for nodes. */
@@ -98,7 +97,7 @@ static void add_label(store *s, node *to, label heading, const double *costs) {
 
 static inline int32_t *slot_of(const bucket *b, const state *x) {
     const uint64_t rest = (uint64_t)x->carried << 8 | x->rank << 3 | x->open;
-    const uint64_t hash = (x->tile * 0x9e3779b97f4a7c15u + x->spent * 0xbf58476d1ce4e5b9u + rest)
+    const uint64_t hash = (x->tile * 0x9e3779b97f4a7c15u + x->entry * 0xbf58476d1ce4e5b9u + rest)
         * 0x94d049bb133111ebu;
     const uint32_t last = 2 * b->room - 1;
     for (uint32_t at = hash >> 37;; at++) {
@@ -129,6 +128,7 @@ static node *add_node(store *s, bucket *b, const state *x) {
 }
 
 static void clear_bucket(store *s, bucket *b) {
+    if (!b->room) return;
     free(b->nodes);
     s->bytes -= (int64_t)b->room * BYTES_PER_NODE;
     *b = (bucket){0};

@@ -7,13 +7,15 @@
 
 typedef struct {
     const problem *problem;
-    const step *steps;
     const choice *choice;
+    const tile_size *const *tile_sizes;
+    int wholes[DIMENSIONS], shifts[DIMENSIONS + 1]; /* A tile's last places, and their bits. */
+    uint64_t fields[DIMENSIONS], demanded[MEMORIES];
+
+    int stream_count, keeps[MEMORIES];
+    stream streams[STREAMS];
     int stream_at[MEMORIES][OPERANDS]; /* This one passes each memory's loops, or NONE. */
-    int64_t prime_count;
-    const step *primes[PRIMES];
-    double powers[PRIMES][64];
-    uint64_t tight; /* The whole problem would overfill these memories. */
+    uint64_t tight;                    /* The whole problem would overfill these memories. */
 
     /* Only the ports that could be slower than the multipliers are tracked. */
     int cost_count;
@@ -32,31 +34,37 @@ typedef struct {
 
 static const double ONES[DIMENSIONS] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
 
+static inline int place_of(const model *m, uint64_t packed, int d) {
+    return (packed & m->fields[d]) >> m->shifts[d];
+}
+
 static inline void unpack(const model *m, uint64_t packed, double extents[DIMENSIONS]) {
-    memcpy(extents, ONES, sizeof ONES);
-    for (int64_t at = 0; at < m->prime_count; at++) {
-        const step *prime = m->primes[at];
-        extents[prime->dimension] *=
-            m->powers[at][(packed & prime->field) >> __builtin_ctzll(prime->field)];
-    }
+    for (int d = 0; d < m->problem->dimension_count; d++)
+        extents[d] = m->tile_sizes[d][place_of(m, packed, d)].size;
 }
 
 static inline position position_of(const model *m, const state *x) {
     position at = {.rounds = 1, .carried = x->carried, .level = x->level};
     unpack(m, x->tile, at.tile);
     for (int d = 0; d < m->problem->dimension_count; d++) {
-        at.rounds *= at.left[d] = m->choice->temporal[d] / at.tile[d];
-        if (x->level == 0) at.carried *= at.tile[d];
+        at.rounds *= at.left[d] = ceil_div(m->choice->steps[d], at.tile[d]);
+        if (x->level == 0 && m->problem->is_factorflow) at.carried *= at.tile[d];
     }
     return at;
 }
 
+static inline void extents_at(const model *m, int level, const double *tile, double *extents) {
+    for (int d = 0; d < m->problem->dimension_count; d++)
+        extents[d] = smaller(tile[d] * spread_at(m->choice, level)->inside[d], m->problem->sizes[d]);
+}
+
 static bool fits_in(const model *m, int level, const double *tile) {
     const problem *p = m->problem;
-    double values = 0;
-    EACH_BIT(x, p->memories[level].keeps)
-    values += span(&p->operands[x], tile, m->choice->inside[level], p->is_factorflow);
-    return values <= p->memories[level].capacity;
+    double extents[DIMENSIONS], bits = 0;
+    extents_at(m, level, tile, extents);
+    EACH_BIT(x, m->keeps[level])
+    bits += p->memories[level].widths[x] * span(&p->operands[x], extents, p->is_factorflow);
+    return bits <= p->memories[level].capacity;
 }
 
 /* The outer memories will hold this tile too. */
@@ -69,61 +77,63 @@ static bool fits(const model *m, int level, const double *tile) {
 
 /* Returns the window along which a loop over `d` slides the stream's tile with a halo, if any. */
 static inline const window *halo_window(const model *m, int at, int level, int d) {
-    const stream *s = &m->problem->streams[at];
+    const stream *s = &m->streams[at];
     const operand *x = &m->problem->operands[s->operand];
     if (x->plain >> d & 1 || (s->child == MULTIPLIERS && level == 0)) return NULL;
     const window *w = x->windows;
     while (w->dimensions[0] != d && w->dimensions[1] != d) w++;
-    const int64_t both = 1 << w->dimensions[0] | 1 << w->dimensions[1];
-    return m->choice->streams[at].no_halo[level] & both ? NULL : w;
+    const double *outer = spread_at(m->choice, level)->inside;
+    const double *inner = spread_at(m->choice, m->problem->is_factorflow ? level - 1 : s->child)->inside;
+    const int64_t a = w->dimensions[0], b = w->dimensions[1];
+    return outer[a] > inner[a] || outer[b] > inner[b] ? NULL : w;
 }
 
-/* Computes a stream's final terms. `halo`, if there is one, is that of the loop `by`. */
-static void settle(const model *m, int at, const position *here, const window *halo, const step *by,
-                   double terms[TERMS]) {
-    const problem *p = m->problem;
-    const stream *s = &p->streams[at];
-    const stream_costs *own = &m->choice->streams[at];
-    const operand *x = &p->operands[s->operand];
+static void settle_as_factorflow(const model *m, const stream *s, const position *here,
+                                 const loop *by, double terms[TERMS]) {
+    const operand *x = &m->problem->operands[s->operand];
     const bool is_held = s->child == MULTIPLIERS;
-    const double tile = is_held ? here->carried : span(x, here->tile, m->choice->inside[s->child], false);
-    for (int t = 0; t < TERMS; t++) terms[t] = tile * own->transfers[s->parent][t] * here->rounds;
-    if (halo) {
-        double extents[2];
-        for (int i = 0; i < 2; i++) {
-            const int64_t d = halo->dimensions[i];
-            extents[i] = here->tile[d] * m->choice->inside[here->level][d];
+    double extents[DIMENSIONS];
+    extents_at(m, s->child, here->tile, extents);
+    const double tile = is_held ? here->carried : span(x, extents, false);
+    terms[UPDATES] = 0;
+    for (int t = 0; t < (s->operand == OUT ? TERMS : 1); t++) {
+        const double outer = transfers(m->choice, s, s->parent, t);
+        terms[t] = tile * outer * here->rounds;
+        if (by->halo) {
+            const int64_t a = by->halo->dimensions[0], b = by->halo->dimensions[1];
+            const double factor = by->size / here->tile[by->dimension];
+            const double inner = transfers(m->choice, s, here->level, t);
+            extents_at(m, here->level, here->tile, extents);
+            const double first = window_span(by->halo, extents[a], extents[b]);
+            extents[by->dimension] *= factor;
+            terms[t] = (double)(uint64_t)(tile * inner / first)
+                * window_span(by->halo, extents[a], extents[b]) * (outer / inner) * (here->rounds / factor);
         }
-        const double first = window_span(halo, extents[0], extents[1]);
-        extents[halo->dimensions[1] == by->dimension] *= p->is_factorflow ? by->factor : 2;
-        double swept = window_span(halo, extents[0], extents[1]);
-        if (!p->is_factorflow) swept = first + (by->factor - 1) * (swept - first);
-        for (int t = 0; t < TERMS; t++) {
-            const double inner = own->transfers[here->level][t];
-            terms[t] = (double)(uint64_t)(tile * inner / first) * swept
-                * (own->transfers[s->parent][t] / inner) * (here->rounds / by->factor);
-        }
+        terms[t] *= s->repeats[t];
     }
-    for (int t = 0; t < TERMS; t++) terms[t] *= own->repeats[t];
-    if (s->operand != OUT) {
-        terms[UPDATES] = 0;
-    } else if (!p->has_bias && p->is_factorflow) {
+    if (s->operand == OUT && !m->problem->has_bias) {
         double visits = is_held ? here->carried : 1;
-        EACH_BIT(d, ~x->relevant & ((1 << p->dimension_count) - 1)) visits *= here->left[d];
+        EACH_BIT(d, x->irrelevant) visits *= here->left[d];
         terms[DOWN] -= terms[DOWN] / visits;
-    } else if (!p->has_bias) {
-        terms[DOWN] -= own->first_touches;
     }
+}
+
+/* Computes how far a stream's terms exceed their least, if `by` is the first loop to move it. */
+static inline void settle(const model *m, int at, const position *here, const loop *by,
+                          double excess[TERMS]) {
+    const stream *s = &m->streams[at];
+    if (m->problem->is_factorflow) settle_as_factorflow(m, s, here, by, excess);
+    else count_terms(m->choice, s, here->tile, here->left, by, excess);
+    for (int t = 0; t < TERMS; t++) excess[t] -= s->least[t];
 }
 
 /* Adds what settling a stream costs beyond its least. */
-static inline void charge(const model *m, int at, const position *here, const window *halo,
-                          const step *by, double *costs) {
-    double terms[TERMS];
-    settle(m, at, here, halo, by, terms);
-    for (int t = 0; t < (m->problem->streams[at].operand == OUT ? TERMS : 1); t++) {
-        const double excess = terms[t] - m->choice->streams[at].least[t];
-        for (int i = 0; i < m->cost_count; i++) costs[i] += excess * m->unit_costs[at][t][i];
+static inline void charge(const model *m, int at, const position *here, const loop *by,
+                          double *costs) {
+    double excess[TERMS];
+    settle(m, at, here, by, excess);
+    for (int t = 0; t < (m->streams[at].operand == OUT ? TERMS : 1); t++) {
+        for (int i = 0; i < m->cost_count; i++) costs[i] += excess[t] * m->unit_costs[at][t][i];
     }
 }
 
@@ -142,64 +152,91 @@ static inline point bound_of(const model *m, const state *x, double *costs) {
     return bound;
 }
 
-static void read_problem(model *m, const problem *p, const step *steps) {
-    m->problem = p, m->steps = steps, m->prime_count = 0;
-    for (const step *x = steps; x < steps + p->first_step[p->dimension_count]; x++) {
-        if (x->prime_count > 1) continue;
-        double *powers = m->powers[m->prime_count];
-        m->primes[m->prime_count++] = x;
-        for (uint64_t e = 0; e <= x->field / x->increment; e++)
-            powers[e] = e ? powers[e - 1] * x->factor : 1;
+/* Takes up a choice of spatial loops, and lays out the word that packs a tile. */
+static void use_choice(model *m, const choice *c, const tile_size *const *tile_sizes) {
+    const problem *p = m->problem = c->problem;
+    m->choice = c, m->tile_sizes = tile_sizes;
+    for (int d = 0; d < p->dimension_count; d++) {
+        int whole = 0;
+        while (tile_sizes[d][whole].size < c->steps[d]) whole++;
+        const int bits = outermost_of(whole) + 1;
+        m->wholes[d] = whole, m->shifts[d + 1] = m->shifts[d] + bits;
+        m->fields[d] = ((UINT64_C(1) << bits) - 1) << m->shifts[d];
     }
+    for (int level = 0; level < p->memory_count; level++) {
+        const memory *own = &p->memories[level];
+        m->demanded[level] = 0;
+        for (int at = 0; at < own->demand_count; at++)
+            EACH_BIT(d, own->demanded[at]) m->demanded[level] |= m->fields[d];
+    }
+}
+
+/* Takes up the memories that keep each operand. Returns false if not even one step fits them. */
+static bool use_keepers(model *m, const int64_t keepers[OPERANDS]) {
+    const problem *p = m->problem;
+    memset(m->keeps, 0, sizeof m->keeps);
+    for (int x = 0; x < OPERANDS; x++) EACH_BIT(level, keepers[x]) m->keeps[level] |= 1 << x;
+    m->tight = 0;
+    for (int level = 0; level < p->memory_count; level++)
+        m->tight |= (uint64_t)!fits_in(m, level, m->choice->steps) << level;
+    if (m->tight >> (p->memory_count - 1) || !fits(m, 0, ONES)) return false;
+
+    m->stream_count = 0;
+    for (int x = 0; x < OPERANDS; x++)
+        m->stream_count += list_streams(m->choice, x, keepers[x], m->streams + m->stream_count);
     memset(m->stream_at, NONE, sizeof m->stream_at);
-    for (int at = 0; at < p->stream_count; at++) {
-        for (int level = p->streams[at].child + 1; level <= p->streams[at].parent; level++)
-            m->stream_at[level][p->streams[at].operand] = at;
+    for (int at = 0; at < m->stream_count; at++) {
+        for (int level = m->streams[at].child + 1; level <= m->streams[at].parent; level++)
+            m->stream_at[level][m->streams[at].operand] = at;
     }
+    return true;
 }
 
 static inline bool is_unsettled(const stream *s, int level, int open) {
     return s->child >= level || (s->parent >= level && open >> s->operand & 1);
 }
 
-/* Gives the costs of the mapping that has no temporal loop yet. */
-static void read_choice(model *m, const choice *c, double *costs) {
-    const problem *p = m->problem;
-    m->choice = c, m->tight = 0;
-    for (int level = 0; level < p->memory_count; level++)
-        m->tight |= (uint64_t)!fits_in(m, level, c->temporal) << level;
-
+/* Picks the ports to track, and drops the others from the least costs. */
+static void track_ports(model *m, double *costs) {
+    const choice *c = m->choice;
+    const int ports = 3 * m->problem->memory_count;
     const position start = position_of(m, &(state){.carried = 1});
-    double most[STREAMS][TERMS]; /* A stream that settles at once has no reuse at all. */
-    for (int at = 0; at < p->stream_count; at++) {
-        settle(m, at, &start, NULL, NULL, most[at]);
-        for (int t = 0; t < TERMS; t++) most[at][t] -= c->streams[at].least[t];
+    double growth[STREAMS][1 + PORTS]; /* A stream that settles at once has no reuse at all. */
+    for (int at = 0; at < m->stream_count; at++) {
+        double excess[TERMS];
+        settle(m, at, &start, &NO_HALO, excess);
+        memset(growth[at], 0, (1 + ports) * sizeof(double));
+        add_costs(c, &m->streams[at], excess, growth[at]);
+        for (int t = 0; t < (m->streams[at].operand == OUT ? TERMS : 1); t++) {
+            memset(m->unit_costs[at][t], 0, (1 + ports) * sizeof(double));
+            add_costs(c, &m->streams[at], (double[]){t == DOWN, t == UPDATES}, m->unit_costs[at][t]);
+        }
     }
 
     m->cost_count = 0;
-    for (int i = 0; i <= 3 * p->memory_count; i++) {
-        double ceiling = c->least[i];
-        for (int at = 0; at < p->stream_count; at++) {
-            for (int t = 0; t < TERMS; t++) {
-                m->unit_costs[at][t][m->cost_count] = c->streams[at].unit_costs[t][i];
-                ceiling += most[at][t] * c->streams[at].unit_costs[t][i];
+    for (int i = 0; i <= ports; i++) {
+        double ceiling = costs[i];
+        for (int at = 0; at < m->stream_count; at++) ceiling += growth[at][i];
+        if (i == 0 || ceiling > c->compute_cycles) {
+            const int kept = m->cost_count++;
+            m->leakages[kept] = 0, costs[kept] = costs[i];
+            for (int at = 0; at < m->stream_count; at++) {
+                growth[at][kept] = growth[at][i];
+                for (int t = 0; t < TERMS; t++) m->unit_costs[at][t][kept] = m->unit_costs[at][t][i];
             }
         }
-        if (i == 0 || ceiling > c->compute_cycles)
-            m->leakages[m->cost_count] = 0, costs[m->cost_count++] = c->least[i];
         if (i) m->leakages[m->cost_count - 1] += c->leakages[i - 1];
     }
     costs[0] += m->leakages[0] * c->compute_cycles;
     for (int i = m->cost_count - 1; i > 0; i--)
         m->leaks_next[i] = m->leakages[i] || i == m->cost_count - 1 ? i : m->leaks_next[i + 1];
 
-    for (int level = 0; level < p->memory_count; level++) {
+    for (int level = 0; level < m->problem->memory_count; level++) {
         for (int open = 0; open < 1 << OPERANDS; open++) {
             double *slack = memset(m->slack[level][open], 0, m->cost_count * sizeof *slack);
-            for (int at = 0; at < p->stream_count; at++) {
-                for (int i = 1; i < m->cost_count && is_unsettled(&p->streams[at], level, open); i++)
-                    slack[i] += most[at][DOWN] * m->unit_costs[at][DOWN][i]
-                        + most[at][UPDATES] * m->unit_costs[at][UPDATES][i];
+            for (int at = 0; at < m->stream_count; at++) {
+                if (!is_unsettled(&m->streams[at], level, open)) continue;
+                for (int i = 1; i < m->cost_count; i++) slack[i] += growth[at][i];
             }
         }
     }

@@ -9,8 +9,9 @@ typedef struct {
 
 typedef struct {
     point point;
-    int64_t serial;
-    int64_t label; /* It is in the current run, or NONE. */
+    int64_t serial, choice, keepers[OPERANDS];
+    int64_t step_count;
+    int32_t levels[DEPTHS], steps[DEPTHS]; /* They run from the outermost in. See `step_of`. */
 } winner;
 
 typedef struct {
@@ -37,7 +38,15 @@ static inline bool is_hopeless(const winners *w, point bound) {
     return false;
 }
 
-static void add_winner(store *s, winners *w, point found, int32_t label) {
+/* Lowers the bounds on EDP, energy and latency to those of a point, unless it cannot win. */
+static void lower_to(const winners *w, point x, double bounds[3]) {
+    const double values[] = {x.energy * x.latency, x.energy, x.latency};
+    if (is_hopeless(w, x)) return;
+    for (int i = 0; i < 3; i++) bounds[i] = smaller(bounds[i], values[i]);
+}
+
+/* Adds the mapping that ends in a label. `origin` has its choice and its keepers. */
+static void add_winner(store *s, winners *w, const winner *origin, point found, const label *last) {
     if (w->count == w->room) {
         winner *grown = regrow(s, w->list, w->room * sizeof(winner), (w->room + 64) * sizeof(winner));
         if (!grown) return;
@@ -47,6 +56,10 @@ static void add_winner(store *s, winners *w, point found, int32_t label) {
     for (int64_t at = 0; at < w->count && w->objective == FRONT; at++) {
         if (!cannot_beat(FRONT, w->list[at].point, found)) w->list[kept++] = w->list[at];
     }
-    w->list[kept] = (winner){found, w->serials++, label};
-    w->count = kept + 1;
+    winner *added = &w->list[kept];
+    *added = *origin, added->point = found, added->serial = w->serials++, w->count = kept + 1;
+    for (const label *x = last; x->parent != NONE; x = label_at(s, x->parent)) {
+        if (x->step == NONE) continue;
+        added->levels[added->step_count] = x->level, added->steps[added->step_count++] = x->step;
+    }
 }
