@@ -2,7 +2,8 @@
 
     python benchmarks/quantized_onnx.py [MLPERF]
 
-It trains and exports the tests' models. MLPERF holds the MLPerf Tiny models and their samples.
+It trains and exports the tests' models. MLPERF holds the MLPerf Tiny models and their samples,
+which then also run on a simulated Cortex-M4, beside their int8 `.tflite` files.
 """
 
 import json
@@ -14,10 +15,17 @@ from pathlib import Path
 
 import numpy as np
 
+import einsmith as es
+from einsmith.micro.chips import CHIPS
+from einsmith.toolchain.cross import cross_compilers
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import exported_models as exported
+from firmware import levels_of
 from mlperf_samples import TFLITE_MICRO_ACTIVATIONS, samples
+from onnx_models import in_runtime
+from simulators import on_core
 
 TRAINING_STEPS = 150
 COLUMNS = (
@@ -56,6 +64,34 @@ def measure(path, bits, theirs, folder):
     return [*("" if x is None else f"{x:.2f}%" for x in shares), *sizes, f"{seconds:.1f}"]
 
 
+def on_a_cortex_m4(model, rows, floats, folder):
+    """Returns its instructions, and its worst output's error as a share of that one's spread."""
+    chip, rows = CHIPS["cortex-m4"], rows.reshape(len(rows), -1)
+    inputs, gcc = levels_of(model, rows[:1]), cross_compilers(chip.gcc, chip.zig)[0]
+    model.export(folder)
+    run = on_core(chip.name, folder, inputs, (expected := model.run(inputs))[0], gcc)
+    assert np.array_equal(run.outputs, expected)
+    errors = np.sqrt(np.mean((model(rows) - floats) ** 2, axis=0)) / floats.std(axis=0)
+    return f"{run.instructions:,} | {errors.max():.1%}"
+
+
+def beside_tflite(folder, mlperf):
+    print("| Model | `.tflite` | Error | ONNX, no limit | Error | ONNX, default limit | Error |")
+    print(f"{'|---' * 7}|")
+    for name in TFLITE_MICRO_ACTIVATIONS:
+        path, (calibration, rows, _) = mlperf / f"{name}.onnx", samples(mlperf, name)
+        floats = in_runtime(path, rows := rows[:200])
+        theirs = es.quantize(mlperf / f"{name}_int8.tflite", target="cortex-m4")
+        channels_last = np.moveaxis(rows, 1, -1) if rows.ndim == 4 else rows
+        cells = [name, on_a_cortex_m4(theirs, channels_last, floats, folder)]
+        for limit in (np.inf, None):
+            ours = es.quantize(
+                path, calibrate=calibration, bits=8, target="cortex-m4", max_loss=limit
+            )
+            cells.append(on_a_cortex_m4(ours, rows, floats, folder))
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def main(folder, mlperf=None):
     print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
     for name, path, calibration, rows, labels in models(folder, mlperf):
@@ -65,6 +101,9 @@ def main(folder, mlperf=None):
         for bits in ("16", "8"):
             cells = measure(path, bits, TFLITE_MICRO_ACTIVATIONS.get(name), folder)
             print(f"| {' | '.join([name, bits, *cells])} |", flush=True)
+    if mlperf:
+        print()
+        beside_tflite(folder, mlperf)
 
 
 if __name__ == "__main__":
