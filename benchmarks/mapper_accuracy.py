@@ -77,7 +77,7 @@ def main(count: int = 400, seed: int = 0) -> None:
     tasks = [random_task(draw) for _ in range(count)]
     mappings = [random_mapping(task, draw) for task in tasks]
     for model, is_factorflow in (("default", False), ("factorflow", True)):
-        own = [replace(task, is_factorflow=is_factorflow) for task in tasks]
+        own = [replace(x, is_factorflow=is_factorflow, remainders=not is_factorflow) for x in tasks]
         report(f"{model}, random mappings", list(zip(own, mappings, strict=True)))
         report(f"{model}, its best mappings", [(task, best_mapping(task)) for task in own])
 

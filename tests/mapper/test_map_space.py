@@ -83,9 +83,11 @@ def test_the_proof_names_its_space():
     assert not es.map(*GEMM, remainders=False).space["remainders"]
 
 
-def test_too_many_remainders_leave_the_dividing_tiles(monkeypatch):
-    monkeypatch.setattr(spatial, "MAX_CHOICES", 8)
+@pytest.mark.parametrize(("limit", "rows"), [(3, 1), (16, 6)])
+def test_too_many_remainders_narrow_the_proof(limit, rows, monkeypatch):
+    monkeypatch.setattr(spatial, "MAX_CHOICES", limit)
     result = es.map("gemm", {"m": 97, "k": 89, "n": 4}, levels())
+    assert result.utilisation >= rows / 8
     assert (result.optimal, result.space["remainders"]) == (True, False)
     assert "too many ways" in result.notes[0]
 

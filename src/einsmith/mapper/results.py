@@ -191,7 +191,7 @@ def layer_result(
         aliases={x.name: x.alias for x in nest.dimensions if x.alias != x.name},
         bits=dict(zip(OPERANDS, task.bits, strict=True)) if task.bits else None,
         space={
-            "remainders": best.task.remainders,
+            "remainders": best.task.remainders and not best.task.has_few_factors,
             "bypasses": [x.name for x in task.architecture.memories.values() if x.may_keep],
         },
         area_mm2=finite_area(task.architecture),

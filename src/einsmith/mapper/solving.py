@@ -13,7 +13,6 @@ from einsmith.mapper.accelerator.mappings import LoopsByName, loops_of
 from einsmith.mapper.accelerator.model import evaluate
 from einsmith.mapper.accelerator.padding import Attempts, search_padded
 from einsmith.mapper.accelerator.search import MAX_BYTES, FoundMapping, MappingSearch, Objective
-from einsmith.mapper.accelerator.spatial import TooManyChoices
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.progress import search_progress
 from einsmith.runtime.affinity import unbind_this_thread
@@ -135,16 +134,13 @@ def _attempt(
         if goal.pad:
             attempts = search_padded(search, task)
         else:
-            try:
-                search.add(task)
-            except TooManyChoices:
-                if not task.remainders:
-                    raise
-                search.add(replace(task, remainders=False))
-                notes.append(
-                    "With remainders the fanouts can be filled in too many ways, so the tiles "
-                    "divide the sizes. Narrow the fanouts with `dims` or `fixed`."
-                )
+            search.add(task)
+        searched = search.results()[0].task
+        if searched.has_few_factors or task.remainders > searched.remainders:
+            notes.append(
+                "With every remainder, the fanouts can be filled in too many ways, so the proof "
+                "covers only dividing tiles. Narrow the fanouts with `dims` or `fixed`."
+            )
         if attempts.refused:
             notes.append(f"{len(attempts.refused)} paddings were past a limit, and not tried.")
         if search.ran_out_of_memory and not search.is_complete:

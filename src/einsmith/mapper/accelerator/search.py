@@ -16,7 +16,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.mapper.accelerator.model import MappingCost, evaluate
-from einsmith.mapper.accelerator.spatial import spatial_choices
+from einsmith.mapper.accelerator.spatial import widest_choices
 from einsmith.mapper.accelerator.tables import WINNER, SearchTables
 from einsmith.mapper.accelerator.task import MappedLoops, Task
 from einsmith.targets.includes import Includer
@@ -120,7 +120,7 @@ class MappingSearch:
 
         Raises NoMapping if neither it nor an earlier one has a legal mapping.
         """
-        c, state, tables = self._c, self._state, SearchTables(task, spatial_choices(task))
+        c, state, tables = self._c, self._state, SearchTables(*widest_choices(task))
         records = (x.ctypes.data for x in (tables.problem, tables.choices, tables.tile_sizes))
         if not c.begin(state, *records, len(tables.choices), _BEAM):
             raise MemoryError("there is no memory for the search")

@@ -1,6 +1,8 @@
 """Enumerates the choices of spatial loops."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -9,6 +11,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.mapper.accelerator.architecture import Fanout
 from einsmith.mapper.accelerator.nest import divisors
 from einsmith.mapper.accelerator.task import Task
+from einsmith.mapper.accelerator.tiles import next_dense
 
 MAX_CHOICES = 500_000
 
@@ -16,11 +19,20 @@ MAX_CHOICES = 500_000
 _MAX_PAIRS = 100 * MAX_CHOICES
 
 
-class TooManyChoices(ValueError):
+class _TooManyChoices(ValueError):
     """The fanouts can be filled in more ways than the search takes."""
 
 
-def spatial_choices(task: Task) -> Array:
+def widest_choices(task: Task) -> tuple[Task, Array]:
+    """Returns the choices, with the task narrowed as far as it takes to keep within the limit."""
+    for wide in (task, replace(task, has_few_factors=True)) if task.remainders else ():
+        with suppress(_TooManyChoices):
+            return wide, _spatial_choices(wide)
+    task = replace(task, remainders=False)
+    return task, _spatial_choices(task)
+
+
+def _spatial_choices(task: Task) -> Array:
     """Returns every legal set of spatial factors, indexed by choice, fanout and dimension.
 
     With remainders, it leaves out those in which a factor could be lowered at no cost in steps.
@@ -28,10 +40,10 @@ def spatial_choices(task: Task) -> Array:
     sizes = np.array(list(task.nest.sizes.values()), np.int64)
     choices = np.ones((1, 0, len(sizes)), np.int64)
     for at, fanout in task.architecture.fanouts.items():
-        options, left = _options(task, at, fanout), steps_left(sizes, choices.prod(axis=1))
+        options, outside = _options(task, at, fanout), choices.prod(axis=1)
         _check_count(fanout, len(options) * len(choices), _MAX_PAIRS)
         fitting = np.ones((len(choices), len(options)), bool)
-        for name, column, factors in zip(task.nest.sizes, left.T, options.T, strict=True):
+        for name, column, factors in zip(task.nest.sizes, outside.T, options.T, strict=True):
             distinct, places = np.unique(factors, return_inverse=True)
             fitting &= _suits(task, at, name, column[:, None], distinct)[:, places]
         if excluded := _columns(task, task.exclusions(at)):
@@ -42,7 +54,9 @@ def spatial_choices(task: Task) -> Array:
         if task.remainders:
             choices = choices[_have_no_spare(task, sizes, choices)]
         is_last = at == max(task.architecture.fanouts)
-        if is_last or not (task.remainders or task.is_exclusive(at + 1)):
+        # Of two equals, a later fanout may leave a factor to spare in only one.
+        must_wait = task.remainders and not task.has_few_factors
+        if is_last or not (must_wait or task.is_exclusive(at + 1)):
             choices = _distinct(task, choices)
         _check_count(fanout, len(choices), MAX_CHOICES)
     choices = choices[_leave_fixed_factors(task, steps_left(sizes, choices.prod(axis=1)))]
@@ -52,7 +66,7 @@ def spatial_choices(task: Task) -> Array:
 
 def _check_count(fanout: Fanout, count: int, limit: int) -> None:
     if count > limit:
-        raise TooManyChoices(
+        raise _TooManyChoices(
             f"{fanout.name}: the fanouts down to it can be filled in too many ways (the limit is "
             f"{MAX_CHOICES:,}); narrow them with `dims` or `fixed`"
         )
@@ -66,10 +80,14 @@ def _columns(task: Task, names: Sequence[str]) -> list[int]:
     return list(map(list(task.nest.sizes).index, names))
 
 
-def _suits(task: Task, at: int, name: str, left: "Array | int", factors: Array) -> Array:
-    """Marks the factors that a fanout may take, where those outside it leave so much."""
-    if not task.remainders:
-        return np.asarray(left % factors == 0)
+def _suits(task: Task, at: int, name: str, outside: "Array | int", factors: Array) -> Array:
+    """Marks the factors that a fanout may take, where those outside it spread so much."""
+    size = task.nest.sizes[name]
+    if task.has_few_factors or not task.remainders:
+        wholes = {size, next_dense(size) if task.remainders else size}
+        divides = [(x % outside == 0) & (x // outside % factors == 0) for x in wholes]
+        return np.asarray(np.any(divides, axis=0))
+    left = steps_left(size, np.asarray(outside))
     demands = (*task.fixed[at], *task.bounds[at])
     return _saves_steps(left, factors) | any(x.least > 1 for x in demands if name in x.dimensions)
 
@@ -84,10 +102,12 @@ def _options(task: Task, at: int, fanout: Fanout) -> Array:
     for name in task.allowed(at):
         size = task.nest.sizes[name]
         factors = np.array(divisors(size))
-        if task.remainders:
+        if task.has_few_factors:
+            factors = np.union1d(factors, divisors(next_dense(size)))
+        elif task.remainders:
             _check_count(fanout, min(size, fanout.mesh), MAX_CHOICES)
             factors = np.arange(1, min(size, fanout.mesh) + 1)
-            factors = factors[_suits(task, at, name, size, factors)]
+            factors = factors[_suits(task, at, name, 1, factors)]
         counts = np.searchsorted(factors, fanout.mesh // options.prod(axis=1), "right")
         _check_count(fanout, int(counts.sum()), MAX_CHOICES)
         options = options.repeat(counts, axis=0)

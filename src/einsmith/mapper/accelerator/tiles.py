@@ -21,7 +21,7 @@ def tile_sizes(task: Task, alias: str, step_counts: Iterable[int]) -> Iterator[t
     memories = task.architecture.memories
     fixed = prod(x.most for at in memories for x in task.fixed[at] if x.alias == alias)
     for steps in step_counts:
-        dense = _next_dense(steps) if task.remainders and steps > _UNSPLIT else steps
+        dense = next_dense(steps) if task.remainders else steps
         filled = round_up(steps, fixed) if task.remainders and fixed < steps else steps
         yield _below(steps, steps, dense, filled)
 
@@ -32,8 +32,9 @@ def _below(steps: int, *wholes: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _next_dense(least: int) -> int:
-    return next(filter(_is_dense, count(least)))
+def next_dense(least: int) -> int:
+    """Rounds up to a number that has a divisor of every scale."""
+    return next(filter(_is_dense, count(least))) if least > _UNSPLIT else least
 
 
 def _is_dense(number: int) -> bool:

@@ -32,8 +32,8 @@ typedef struct {
 } tile_size;
 
 typedef struct {
-    double capacity, widths[OPERANDS]; /* They are in bits. */
-    double words[OPERANDS];            /* A value takes so many to move. */
+    double capacity, widths[OPERANDS];                 /* They are in bits. */
+    double words[OPERANDS];                            /* A value takes so many to move. */
     double read_pj, write_pj, leak_pj, port_cycles[3]; /* A word reads, writes, or does either. */
     int64_t allowed;
     int64_t ranks[DIMENSIONS]; /* They count from 1 at the innermost; 0 may go anywhere. */

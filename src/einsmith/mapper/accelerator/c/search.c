@@ -78,12 +78,14 @@ static point list_options(search *s, int64_t index) {
     read_choice(&s->choice, p, s->factors + index * p->fanout_count * p->dimension_count);
     for (int x = 0; x < OPERANDS; x++) {
         int64_t optional = 0, subset = 0;
-        EACH_BIT(level, p->operands[x].optional) optional |= has_room(&s->choice, level, x) << level;
+        EACH_BIT(level, p->operands[x].optional)
+        optional |= has_room(&s->choice, level, x) << level;
         s->option_counts[x] = 0;
         do {
             option *own = &s->options[x][s->option_counts[x]++];
             own->keepers = p->operands[x].kept | subset;
-            add_least_costs(&s->choice, x, own->keepers, memset(own->least, 0, count * sizeof(double)));
+            add_least_costs(&s->choice, x, own->keepers,
+                            memset(own->least, 0, count * sizeof(double)));
             for (int i = 0; i < count; i++)
                 s->floors[x][i] = subset ? smaller(s->floors[x][i], own->least[i]) : own->least[i];
         } while ((subset = (subset - optional) & optional));
@@ -133,7 +135,8 @@ static void lower_to_current(const search *s, double bounds[3]) {
     const candidate *own = &s->bypasses[s->next_bypass - 1];
     double labels[3] = {__builtin_inf(), __builtin_inf(), __builtin_inf()};
     lower_to_labels(&s->run, labels);
-    if (labels[EDP] == __builtin_inf() && s->run.store.is_full) lower_to_candidates(s, own, own + 1, labels);
+    if (labels[EDP] == __builtin_inf() && s->run.store.is_full)
+        lower_to_candidates(s, own, own + 1, labels);
     for (int i = 0; i < 3; i++) bounds[i] = smaller(bounds[i], labels[i]);
 }
 
@@ -156,14 +159,17 @@ EXPORT void destroy(search *s) {
 EXPORT int64_t begin(search *s, const problem *p, const int64_t *factors,
                      const tile_size *const *tile_sizes, int64_t count, int64_t beam_width) {
     int64_t most_bypasses = 1;
-    for (int x = 0; x < OPERANDS; x++) most_bypasses <<= __builtin_popcountll(p->operands[x].optional);
+    for (int x = 0; x < OPERANDS; x++)
+        most_bypasses <<= __builtin_popcountll(p->operands[x].optional);
     free(s->choices);
     if (!(s->choices = malloc((count + most_bypasses) * sizeof(candidate)))) return false;
-    s->problem = p, s->factors = factors, s->tile_sizes = tile_sizes, s->bypasses = s->choices + count;
+    s->problem = p, s->factors = factors, s->tile_sizes = tile_sizes,
+    s->bypasses = s->choices + count;
     s->choice_count = s->hopeful_count = count, s->run.width = beam_width;
     s->next_choice = s->next_bypass = s->bypass_count = 0, s->is_running = s->has_run_out = false;
     for (int i = 0; i < 3; i++) s->given_up[i] = __builtin_inf();
-    for (int64_t at = 0; at < count; at++) s->choices[at] = candidate_of(s, list_options(s, at), at);
+    for (int64_t at = 0; at < count; at++)
+        s->choices[at] = candidate_of(s, list_options(s, at), at);
     qsort(s->choices, count, sizeof(candidate), by_value);
     return true;
 }
@@ -178,10 +184,12 @@ EXPORT double advance(search *s, int64_t transitions) {
             const run_status status = advance_run(r, transitions);
             if (status == OUT_OF_MEMORY && !r->width) lower_to_current(s, s->given_up);
             s->is_running = status == RUNNING, s->has_run_out |= status == OUT_OF_MEMORY;
-        } else if (s->next_bypass < s->bypass_count && !(has_scouted && s->next_bypass >= SCOUTED_BYPASSES)) {
+        } else if (s->next_bypass < s->bypass_count
+                   && !(has_scouted && s->next_bypass >= SCOUTED_BYPASSES)) {
             const candidate *next = &s->bypasses[s->next_bypass++];
             if (!is_hopeless(&r->winners, next->bound)) begin_bypass(s, next->index);
-        } else if (s->next_choice < s->choice_count && !(has_scouted && s->next_choice >= SCOUTED_CHOICES)) {
+        } else if (s->next_choice < s->choice_count
+                   && !(has_scouted && s->next_choice >= SCOUTED_CHOICES)) {
             const candidate *next = &s->choices[s->next_choice++];
             if (!is_hopeless(&r->winners, next->bound)) list_bypasses(s, next->index);
         } else if (r->width) {
@@ -190,16 +198,19 @@ EXPORT double advance(search *s, int64_t transitions) {
             return 1;
         }
     }
-    while (s->hopeful_count > s->next_choice && is_hopeless(&r->winners, s->choices[s->hopeful_count - 1].bound))
+    while (s->hopeful_count > s->next_choice
+           && is_hopeless(&r->winners, s->choices[s->hopeful_count - 1].bound))
         s->hopeful_count--;
-    return r->width ? 0 : larger(0, s->next_choice - 1) / larger(s->hopeful_count + 1, s->next_choice);
+    return r->width ? 0
+                    : larger(0, s->next_choice - 1) / larger(s->hopeful_count + 1, s->next_choice);
 }
 
 /* Bounds the EDP, energy and latency that an unfinished search could still reach. They are
  * infinite if nothing that is left can win. Returns whether a run has run out of memory. */
 EXPORT int64_t open_bounds(const search *s, double bounds[3]) {
     memcpy(bounds, s->given_up, sizeof s->given_up);
-    lower_to_candidates(s, s->choices + (s->run.width ? 0 : s->next_choice), s->choices + s->choice_count, bounds);
+    lower_to_candidates(s, s->choices + (s->run.width ? 0 : s->next_choice),
+                        s->choices + s->choice_count, bounds);
     if (!s->run.width) {
         lower_to_candidates(s, s->bypasses + s->next_bypass, s->bypasses + s->bypass_count, bounds);
         if (s->is_running) lower_to_current(s, bounds);

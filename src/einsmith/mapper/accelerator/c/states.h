@@ -44,7 +44,8 @@ typedef struct {
 } store;
 
 static void *regrow(store *s, void *block, int64_t old_bytes, int64_t new_bytes) {
-    void *grown = s->bytes + new_bytes - old_bytes > s->most_bytes ? NULL : realloc(block, new_bytes);
+    void *grown =
+        s->bytes + new_bytes - old_bytes > s->most_bytes ? NULL : realloc(block, new_bytes);
     if (grown) s->bytes += new_bytes - old_bytes;
     else s->is_full = true;
     return grown;

@@ -141,7 +141,8 @@ static inline void count_terms(const choice *c, const stream *s, const double *t
             const double tiles = outside * left[d];
             const bool slides = by->halo && d == by->dimension;
             const double sweeps = slides ? outside * ceil_div(c->steps[d], by->size) : tiles;
-            const double gaps = larger(0, step - tile[d] * inside[d]) * larger(0, tiles - 2 * sweeps);
+            const double gaps =
+                larger(0, step - tile[d] * inside[d]) * larger(0, tiles - 2 * sweeps);
             pairs *= p->sizes[d], overlap *= larger(0, p->sizes[d] - step * sweeps - gaps);
         }
         values *= pairs - overlap;
@@ -161,7 +162,8 @@ static void bound_stream(const choice *c, stream *s) {
         left[d] = tile[d] >= c->steps[d] ? 1 : ceil_div(c->steps[d], tile[d]);
     }
     EACH_BIT(d, x->plain) plain *= p->sizes[d];
-    for (int t = 0; t < TERMS; t++) s->repeats[t] = plain * penalty(c, s->operand, s->parent, s->child, t);
+    for (int t = 0; t < TERMS; t++)
+        s->repeats[t] = plain * penalty(c, s->operand, s->parent, s->child, t);
     if (s->operand == OUT && !p->has_bias)
         s->first_touches = span(x, p->sizes, false) * parent->copies[OUT]
             * penalty(c, OUT, s->parent, s->child, DOWN) / p->visits;
@@ -185,10 +187,12 @@ static void bound_stream_as_factorflow(const choice *c, stream *s) {
         s->repeats[t] = spread_at(c, s->parent)->instances
             * (bypasses ? penalty(c, s->operand, s->parent, s->parent - 1, t) : 1);
         s->least[t] = each * s->repeats[t]
-            * (bypasses ? penalty(c, s->operand, s->parent, s->child, t) : transfers(c, s, s->parent, t));
+            * (bypasses ? penalty(c, s->operand, s->parent, s->child, t)
+                        : transfers(c, s, s->parent, t));
     }
     if (s->operand != OUT) s->least[UPDATES] = 0;
-    else if (!p->has_bias) s->least[DOWN] = s->parent ? 0 : s->least[DOWN] - s->least[DOWN] / visits;
+    else if (!p->has_bias)
+        s->least[DOWN] = s->parent ? 0 : s->least[DOWN] - s->least[DOWN] / visits;
 }
 
 static inline int outermost_of(uint64_t levels) {
@@ -211,7 +215,8 @@ static inline void add_accesses(const choice *c, int level, int x, double reads,
                                 double *costs) {
     const memory *own = &c->problem->memories[level];
     const double words = own->words[x];
-    const double busiest = words * spread_at(c, level)->imbalance[x] / spread_at(c, level)->instances;
+    const double busiest =
+        words * spread_at(c, level)->imbalance[x] / spread_at(c, level)->instances;
     costs[0] += words * (reads * own->read_pj + writes * own->write_pj);
     costs[1 + 3 * level] += busiest * reads * own->port_cycles[0];
     costs[2 + 3 * level] += busiest * writes * own->port_cycles[1];
@@ -231,8 +236,8 @@ static void add_costs(const choice *c, const stream *s, const double terms[TERMS
     const double copies = copies_between(c, x, s->parent, s->child);
     add_accesses(c, s->child, x, drains * copies * terms[UPDATES], copies * terms[DOWN], costs);
     if (drains && s->grandchild != MULTIPLIERS)
-        add_accesses(c, s->grandchild, x, copies_between(c, x, s->parent, s->grandchild) * terms[DOWN],
-                     0, costs);
+        add_accesses(c, s->grandchild, x,
+                     copies_between(c, x, s->parent, s->grandchild) * terms[DOWN], 0, costs);
 }
 
 /* Computes what the multipliers fetch, without those that idle in a last step. */

@@ -13,7 +13,7 @@ typedef struct {
     store store;
     winners winners;
     bucket buckets[2][DEPTHS]; /* They are this memory's, and the next one's. */
-    int level, depth;         /* These name the bucket being expanded. */
+    int level, depth;          /* These name the bucket being expanded. */
     int32_t done;              /* So many of its nodes are expanded. */
     int64_t width;             /* This is the beam's, or 0 for an exact search. */
     winner origin;             /* It has the run's choice and keepers. */
@@ -23,7 +23,8 @@ typedef struct {
 /* A label's step names a dimension, and the place among its tile sizes that a loop reaches. */
 static inline int32_t step_of(int d, int place) { return place * DIMENSIONS + d; }
 
-/* Tells whether a memory's loops, up to a tile, keep within its bounds or, if `is_partial`, could. */
+/* Tells whether a memory's loops, up to a tile, keep within its bounds or, if `is_partial`, could.
+ */
 static bool meets_demands(const model *m, const state *x, const double *tile, bool is_partial) {
     const memory *own = &m->problem->memories[x->level];
     if (!own->demand_count) return true;
@@ -57,7 +58,8 @@ static node *node_for(run *s, const state *x, int depth) {
     if (found) return found;
     double tile[DIMENSIONS];
     unpack(&s->model, x->tile, tile);
-    const bool is_legal = fits(&s->model, x->level, tile) && meets_demands(&s->model, x, tile, true);
+    const bool is_legal =
+        fits(&s->model, x->level, tile) && meets_demands(&s->model, x, tile, true);
     return is_legal ? add_node(&s->store, b, x) : NULL;
 }
 
@@ -74,7 +76,8 @@ static void pass_on(run *s, int32_t labels, const state *to, int depth, int32_t 
         point bound = {0, 0};
         s->work++;
         for (int i = 0; i < m->cost_count; i++) costs[i] = before[i] + (added ? added[i] : 0);
-        if ((added || is_last) && is_hopeless(&s->winners, bound = bound_of(m, to, costs))) continue;
+        if ((added || is_last) && is_hopeless(&s->winners, bound = bound_of(m, to, costs)))
+            continue;
         if (!is_last) {
             if (!target && !(target = node_for(s, to, depth))) return;
             add_label(&s->store, target, heading, costs);
@@ -92,7 +95,8 @@ static inline void simplify(const model *m, state *x) {
     if (!is_carrying) x->carried = 1;
 }
 
-/* Ends the memory's loops. That settles the operands that it keeps, and opens their next streams. */
+/* Ends the memory's loops. That settles the operands that it keeps, and opens their next streams.
+ */
 static void leave_level(run *s, const node *from, const position *here) {
     const model *m = &s->model;
     const state *x = &from->state;
@@ -104,7 +108,8 @@ static void leave_level(run *s, const node *from, const position *here) {
     charge(m, m->stream_at[x->level][operand], here, &NO_HALO, added);
     state to = *x;
     if (!is_outermost)
-        to = (state){x->tile, x->tile & m->demanded[x->level + 1], here->carried, x->level + 1, 0, 0};
+        to = (state){x->tile, x->tile & m->demanded[x->level + 1], here->carried, x->level + 1, 0,
+                     0};
     to.open = x->open & ~keeps;
     EACH_BIT(operand, is_outermost ? 0 : keeps)
     to.open |= (m->stream_at[to.level][operand] != NONE) << operand;
@@ -133,7 +138,8 @@ static void add_loops_over(run *s, const node *from, const position *here, int d
     bool has_grown = false;
     for (int at = is_outermost ? whole : start + 1; at <= whole; at++) {
         const int deeper = sizes[at].depth - sizes[start].depth;
-        if (at < whole && ((deeper != 1 && !sliding) || sizes[at].size % sizes[start].size)) continue;
+        if (at < whole && ((deeper != 1 && !sliding) || sizes[at].size % sizes[start].size))
+            continue;
         if (at == whole && has_grown && !sliding) break; /* The larger tile leads there too. */
         has_grown = true;
         state to = from->state;
@@ -142,9 +148,12 @@ static void add_loops_over(run *s, const node *from, const position *here, int d
         to.open &= ~moved;
         if (to.carried > 1) simplify(m, &to);
         if (sliding) memcpy(added, without_halos, m->cost_count * sizeof(double));
-        EACH_BIT(x, sliding) charge(m, streams[x], here, &(loop){halos[x], d, sizes[at].size}, added);
+        EACH_BIT(x, sliding)
+        charge(m, streams[x], here, &(loop){halos[x], d, sizes[at].size}, added);
         pass_on(s, from->labels, &to, s->depth + deeper, step_of(d, at),
-                sliding ? added : moved ? without_halos : NULL);
+                sliding     ? added
+                    : moved ? without_halos
+                            : NULL);
     }
 }
 
@@ -169,9 +178,11 @@ static float promise_of(const run *s, const node *x) {
             charge(m, at, &here, &NO_HALO, added);
     }
     for (int32_t at = x->labels; at != NONE; at = label_at(&s->store, at)->next) {
-        for (int i = 0; i < m->cost_count; i++) costs[i] = label_at(&s->store, at)->costs[i] + added[i];
+        for (int i = 0; i < m->cost_count; i++)
+            costs[i] = label_at(&s->store, at)->costs[i] + added[i];
         const point guess = bound_of(m, &x->state, costs);
-        const double value = guess.energy * (s->winners.objective == ENERGY ? 1 : guess.latency * 1e-12);
+        const double value =
+            guess.energy * (s->winners.objective == ENERGY ? 1 : guess.latency * 1e-12);
         best = value < best ? value : best;
     }
     return best;

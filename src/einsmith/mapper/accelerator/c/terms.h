@@ -55,7 +55,8 @@ static inline position position_of(const model *m, const state *x) {
 
 static inline void extents_at(const model *m, int level, const double *tile, double *extents) {
     for (int d = 0; d < m->problem->dimension_count; d++)
-        extents[d] = smaller(tile[d] * spread_at(m->choice, level)->inside[d], m->problem->sizes[d]);
+        extents[d] =
+            smaller(tile[d] * spread_at(m->choice, level)->inside[d], m->problem->sizes[d]);
 }
 
 static bool fits_in(const model *m, int level, const double *tile) {
@@ -83,7 +84,8 @@ static inline const window *halo_window(const model *m, int at, int level, int d
     const window *w = x->windows;
     while (w->dimensions[0] != d && w->dimensions[1] != d) w++;
     const double *outer = spread_at(m->choice, level)->inside;
-    const double *inner = spread_at(m->choice, m->problem->is_factorflow ? level - 1 : s->child)->inside;
+    const double *inner =
+        spread_at(m->choice, m->problem->is_factorflow ? level - 1 : s->child)->inside;
     const int64_t a = w->dimensions[0], b = w->dimensions[1];
     return outer[a] > inner[a] || outer[b] > inner[b] ? NULL : w;
 }
@@ -107,7 +109,8 @@ static void settle_as_factorflow(const model *m, const stream *s, const position
             const double first = window_span(by->halo, extents[a], extents[b]);
             extents[by->dimension] *= factor;
             terms[t] = (double)(uint64_t)(tile * inner / first)
-                * window_span(by->halo, extents[a], extents[b]) * (outer / inner) * (here->rounds / factor);
+                * window_span(by->halo, extents[a], extents[b]) * (outer / inner)
+                * (here->rounds / factor);
         }
         terms[t] *= s->repeats[t];
     }
@@ -209,7 +212,8 @@ static void track_ports(model *m, double *costs) {
         add_costs(c, &m->streams[at], excess, growth[at]);
         for (int t = 0; t < (m->streams[at].operand == OUT ? TERMS : 1); t++) {
             memset(m->unit_costs[at][t], 0, (1 + ports) * sizeof(double));
-            add_costs(c, &m->streams[at], (double[]){t == DOWN, t == UPDATES}, m->unit_costs[at][t]);
+            add_costs(c, &m->streams[at], (double[]){t == DOWN, t == UPDATES},
+                      m->unit_costs[at][t]);
         }
     }
 
@@ -222,7 +226,8 @@ static void track_ports(model *m, double *costs) {
             m->leakages[kept] = 0, costs[kept] = costs[i];
             for (int at = 0; at < m->stream_count; at++) {
                 growth[at][kept] = growth[at][i];
-                for (int t = 0; t < TERMS; t++) m->unit_costs[at][t][kept] = m->unit_costs[at][t][i];
+                for (int t = 0; t < TERMS; t++)
+                    m->unit_costs[at][t][kept] = m->unit_costs[at][t][i];
             }
         }
         if (i) m->leakages[m->cost_count - 1] += c->leakages[i - 1];

@@ -48,7 +48,8 @@ static void lower_to(const winners *w, point x, double bounds[3]) {
 /* Adds the mapping that ends in a label. `origin` has its choice and its keepers. */
 static void add_winner(store *s, winners *w, const winner *origin, point found, const label *last) {
     if (w->count == w->room) {
-        winner *grown = regrow(s, w->list, w->room * sizeof(winner), (w->room + 64) * sizeof(winner));
+        winner *grown =
+            regrow(s, w->list, w->room * sizeof(winner), (w->room + 64) * sizeof(winner));
         if (!grown) return;
         w->list = grown, w->room += 64;
     }
