@@ -256,7 +256,7 @@ def test_conversions_between_widths(tmp_path):
         "SOFTMAX", [x], model.tensor([4, 9], 2**-16, -32768, "INT16"), "Softmax", beta=1
     )
     last = model.node("QUANTIZE", [shares], model.tensor([4, 9], 2**-15, 0, "INT32"))
-    check(model.save(tmp_path / "m.tflite", first, [x, shares, last]))
+    check_c(model.save(tmp_path / "m.tflite", first, [x, shares, last]))
 
 
 def test_a_refusal_lists_every_obstacle(tmp_path):

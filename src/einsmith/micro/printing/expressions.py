@@ -210,7 +210,7 @@ class ExpressionPrinter:
             return self.product(a, second, bits)
         b = self.narrow(second)
         if function == "+" and isinstance(second, Immediate) and second.value < 0:
-            function, b = "-", b._replace(code=b.code.removeprefix("-"))
+            function, b = "-", self.text(Immediate(-second.value))
         return _binary(a, function, b, bits)
 
     def product(self, a: CExpression, second: ScalarExpr, bits: int) -> CExpression:

@@ -127,11 +127,11 @@ def _rows(nests: Nests) -> list[Variable]:
 
 def _reciprocal(fraction: Term) -> Term:
     """Returns 1 / (1 + fraction) in 31 bits, by three Newton steps from 48/17 - 32/17 d."""
-    half = (fraction + (1 << 31) >> 1).named("half")
+    half = (fraction + (1 << 31) >> 1).within(1 << 29, 2**31 - 1).named("half")
     estimate = half.high(_fraction(-32 / 17, 29)) + _fraction(48 / 17, 29)
-    for _ in range(3):
-        error = -half.high(estimate) + (1 << 29)
-        estimate = (estimate + estimate.high(error) * 4).within(0, 2**31 - 1).named("estimate")
+    for step in range(3):
+        error = (-half.high(estimate.named(f"estimate{step}")) + (1 << 29)).within(-(2**27), 2**27)
+        estimate += estimate.high(error) * 4
     return (estimate * 2).saturated(32)
 
 
@@ -166,7 +166,7 @@ def write_softmax(nests: Nests, layer: integer.Softmax | integer.LogSoftmax) -> 
     total = ((element(powers, each) >> 11) + 1 >> 1).summed([j]).within(1 << 19, 2**31 - 1)
     if isinstance(layer, integer.Softmax):
         top, bits = total.top_bit, nests.output.bits
-        inverse = _reciprocal(((total * (1 << 31)) >> top) - (1 << 31))
+        inverse = _reciprocal((total * (1 << 31) >> top).within(1 << 31, 2**32 - 1) - (1 << 31))
         share = element(powers, below).times(QuantizedMultiplier(inverse, -top + (bits - 12)))
         value = share - (1 << bits - 1)
     else:
