@@ -1,5 +1,7 @@
 """State, int16 and the rarer operators of `.tflite` files, against TFLite Micro itself."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from firmware import on_chip
@@ -167,6 +169,24 @@ def test_weights_of_four_bits_stored_by_offset(tmp_path):
         es.quantize(path)
 
 
+@pytest.mark.parametrize("name", ["convolution", "depthwise"])
+def test_a_model_in_uint8_gives_what_it_would_in_int8(name, tmp_path):
+    model = Model(2)
+    first = model.first([1, 5, 5, 3])
+    last, weights = getattr(model, name)(first), model.tensors[1]
+    stored = model.buffers[weights.buffer]
+    stored.data = (stored.data.view("i1") // 2).view("u1")
+    for each in model.tensors[1:3]:
+        each.quantization.scale, each.quantization.zeroPoint = [max(each.quantization.scale)], [0]
+    expected = check(path := model.save(tmp_path / "m.tflite", first, last))
+    stored.data = stored.data + 100
+    for index, shift in ((first, 128), (last, 128), (1, 100)):
+        model.tensors[index].type = schema.TensorType.UINT8
+        model.tensors[index].quantization.zeroPoint[0] += shift
+    found = evaluated(model.save(path, first, last), inputs_for(path))
+    np.testing.assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize("kind", ["GATHER", "EMBEDDING_LOOKUP"])
 def test_embeddings_stay_in_flash_and_take_any_index(kind, tmp_path):
     model = Model()
@@ -272,6 +292,28 @@ def test_a_refusal_lists_every_obstacle(tmp_path):
         "  node 2, TANH: 't4 */' is int16, not int8",
         "  output 1: nothing writes it",
     ]
+
+
+@seeds(1, 60)
+def test_a_damaged_file_runs_or_is_refused(seed, tmp_path):
+    rng, refusals = np.random.default_rng(seed), 0
+    for name, kind in rng.permutation(KINDS)[:6]:
+        path = one_operator(tmp_path / "m.tflite", name, kind, seed)
+        content = np.frombuffer(path.read_bytes(), np.uint8)
+        for _ in range(15):
+            damaged = content.copy()
+            damaged[rng.integers(len(content) // 4, size=2) * 4] = rng.choice(
+                [0, 1, 2, 3, 9, 255], 2
+            )
+            path.write_bytes(damaged.tobytes())
+            graph = None
+            with contextlib.suppress(ValueError):
+                graph = read_tflite(path, [])
+            if graph:
+                outputs = evaluated(path, inputs_for(path, 2))
+                assert outputs.shape[1] == sum(x.size for x in graph.outputs)
+            refusals += graph is None
+    assert refusals
 
 
 def test_scores_of_a_model_with_state(tmp_path):

@@ -194,7 +194,7 @@ class ArgExtreme:
 
 
 @dataclass(frozen=True)
-class NormaliseL2:
+class UnitLength:
     """Scales each row of the last axis to a length of 128."""
 
 
@@ -256,7 +256,7 @@ Int8Operator: TypeAlias = (
     | Pool
     | Reduce
     | ArgExtreme
-    | NormaliseL2
+    | UnitLength
     | Arithmetic
     | Rescale
     | Sigmoid

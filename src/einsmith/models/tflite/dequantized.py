@@ -70,7 +70,7 @@ def quantizing(view: Dequantized, output: Tensor) -> Operator:
 
 
 def read_dequantize(use: OperatorUse) -> None:
-    source = use.input(0, ("INT8", "INT16", "UINT8"))
+    source = use.input()
     require(source.size == use.stored_output.size, "it changes the number of elements")
     use.reading.floats[use.outputs[0]] = Dequantized(source)
 
@@ -90,12 +90,13 @@ def _log_softmax(use: OperatorUse, view: Dequantized) -> Dequantized:
 def read_float_operator(use: OperatorUse) -> None:
     floats, is_binary = use.reading.floats, use.kind in _WITH_A_CONSTANT
     is_known = is_binary or use.kind in FUNCTIONS or use.kind == "LOG_SOFTMAX"
+    require(is_known, "it works in float32")
     views = [floats.get(x) for x in use.inputs]
     sources = {x.source for x in views if x}
     constants = [use.stored(at) for at, view in enumerate(views) if not view]
     is_alone = len(sources) == 1 and all(x.values is not None and x.size == 1 for x in constants)
     is_plain = len(views) == 1 + is_binary and not use.options.get("FusedActivationFunction")
-    require(is_known and is_alone and is_plain, "it works in float32")
+    require(is_alone and is_plain, "it works in float32")
     (source,) = sources
     require(source.size == use.stored_output.size, "it changes the number of elements")
     if use.kind == "LOG_SOFTMAX":

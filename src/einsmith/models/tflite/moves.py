@@ -14,6 +14,7 @@ from einsmith.models.graph import Tensor, integer
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
 from einsmith.models.graph.integer import CopyBlock, WindowAxis, steps_of
+from einsmith.models.tflite.dequantized import quantizing
 from einsmith.models.tflite.functions import nearest
 from einsmith.models.tflite.uses import (
     BYTES,
@@ -144,8 +145,12 @@ def read_concatenation(use: OperatorUse) -> Operator:
     parts = [use.read[0], *(use.input(at, types) for at in range(1, len(use.inputs)))]
     (axis,) = axes_of(use.options.get("Axis", 0), len(output.shape))
     require(not use.options.get("FusedActivationFunction"), "it has a fused activation")
-    are_alike = {(x.scale, x.zero_point) for x in parts} == {(output.scale, output.zero_point)}
-    require(are_alike, "its inputs differ from its output in scale or zero point")
+    for at, part in enumerate(parts):
+        if (part.scale, part.zero_point) != (output.scale, output.zero_point):
+            is_unsigned = use.outputs[0] in use.reading.unsigned  # TFLite rescales only those.
+            require(is_unsigned, "its inputs differ from its output in scale or zero point")
+            rescaling = quantizing(Dequantized(part), output)
+            use.read[at] = use.add(rescaling, [part], shaped(output, part.shape))
     added = (1,) * (use.kind == "PACK")
     return joined([(*x.shape[:axis], *added, *x.shape[axis:]) for x in parts], axis, output.shape)
 

@@ -107,13 +107,12 @@ def _rescale(use: OperatorUse, source: Tensor, output: Tensor) -> Rescale:
 
 
 def _piecewise_linear(use: OperatorUse) -> Operator:
-    types = (*INTEGERS, "UINT8")
     if use.kind == "QUANTIZE" and use.has(0) and (view := use.reading.floats.get(use.inputs[0])):
-        use.read, output = [view.source], use.converted(types)
+        use.read, output = [view.source], use.converted(INTEGERS)
         require(view.source.size == output.size, "it changes the number of elements")
         return dequantized.quantizing(view, output)
-    source = use.input(0, types if use.kind == "QUANTIZE" else LEVELS)
-    output = use.converted(types) if use.kind == "QUANTIZE" else use.output
+    source = use.input(0, INTEGERS if use.kind == "QUANTIZE" else LEVELS)
+    output = use.converted(INTEGERS) if use.kind == "QUANTIZE" else use.output
     use.gives(source.shape)
     layer = _rescale(use, source, output)
     is_tabulated = source.dtype == output.dtype == np.int8
@@ -176,7 +175,7 @@ def _log_softmax(use: OperatorUse) -> Operator:
 
 def _normalise(use: OperatorUse) -> Operator:
     _rows(use, use.input(0, BYTES), 1 / 128, 0)
-    return integer.NormaliseL2()
+    return integer.UnitLength()
 
 
 READERS: dict[str, Reader] = {

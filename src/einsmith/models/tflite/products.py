@@ -50,7 +50,7 @@ def _has_wide_sums(use: OperatorUse, source: Tensor, requantize: Requantize) -> 
 def _weights(use: OperatorUse, rank: int) -> Array:
     weights, zero_points = use.constant(1, "INT8", "INT4"), use.stored(1).zero_points
     require(weights.ndim == rank, f"its weights are {weights.shape}")
-    if rank == 2 and len(zero_points) == 1:
+    if len(zero_points) == 1 and (rank == 2 or use.inputs[1] in use.reading.unsigned):
         require(-128 <= zero_points[0] <= 127, f"its weights have the zero point {zero_points[0]}")
         return np.asarray(weights - zero_points[0])
     require(not zero_points.any(), "its weights have a zero point, which TFLite Micro would ignore")

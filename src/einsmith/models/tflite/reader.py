@@ -13,7 +13,7 @@ from einsmith.models.graph import operators as op
 from einsmith.models.tflite.dequantized import read_float_operator
 from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, read_file
 from einsmith.models.tflite.operators import READERS
-from einsmith.models.tflite.uses import OperatorUse, Reading, UnsupportedError, require
+from einsmith.models.tflite.uses import FileReading, OperatorUse, UnsupportedError, require
 
 # Keras works out these inputs, which only give a shape. The file also holds the answer.
 _SHAPE_INPUTS = {"RESHAPE": 1, "EXPAND_DIMS": 1, "BROADCAST_TO": 1}
@@ -26,11 +26,22 @@ def is_tflite(path: Path) -> bool:
     return path.suffix.lower() in (".tflite", ".lite")
 
 
+def _as_signed(file: TfliteFile) -> set[int]:
+    """Makes each uint8 tensor int8, with its values 128 lower, and returns their numbers."""
+    unsigned = {at for at, x in enumerate(file.tensors) if x.type == "UINT8"}
+    for at in unsigned:
+        stored = file.tensors[at]
+        values = None if stored.values is None else (stored.values ^ 128).view(np.int8)
+        zero_points = stored.zero_points - 128
+        file.tensors[at] = stored._replace(type="INT8", values=values, zero_points=zero_points)
+    return unsigned
+
+
 def _role(stem: str, at: int, ends: tuple[int, ...]) -> str:
     return f"{stem} {at}" if ends[1:] else stem
 
 
-def _integer_input(reading: Reading, index: int, role: str) -> int:
+def _integer_input(reading: FileReading, index: int, role: str) -> int:
     """Returns the tensor that the C takes, which comes after any conversion from floating point."""
     file = reading.file
     readers = [x for x in file.operations if index in x.inputs and x.kind != "SHAPE"]
@@ -39,16 +50,16 @@ def _integer_input(reading: Reading, index: int, role: str) -> int:
             reading.notes.append(f"the file's {role} is float32; the C takes it after its {kind}")
             file.tensors[inner] = file.tensors[inner]._replace(name=file.tensors[index].name)
             index = inner
-    if file.tensors[index].type == "UINT8":
+    if index in reading.unsigned:
         reading.notes.append(f"the file's {role} is uint8; the C's is int8, each element 128 less")
     return index
 
 
-def _integer_output(reading: Reading, index: int, role: str) -> Tensor:
+def _integer_output(reading: FileReading, index: int, role: str) -> Tensor:
     stored = reading.file.tensors[index]
     require(index in reading.written or stored.values is not None, "nothing writes it")
     if not (view := reading.floats.get(index)):
-        if stored.type == "UINT8":
+        if index in reading.unsigned:
             reading.notes.append(
                 f"the file's {role} is uint8; the C's is int8, each element 128 less"
             )
@@ -83,7 +94,7 @@ def _read(use: OperatorUse) -> None:
         use.add(operator, use.read, use.output)
 
 
-def _live(reading: Reading, graph: Graph) -> tuple[Node, ...]:
+def _live(reading: FileReading, graph: Graph) -> tuple[Node, ...]:
     wanted, kept = set(graph.results), []
     for node in reversed(dict.fromkeys(reading.writers.values())):
         if wanted.intersection(node.outputs):
@@ -108,8 +119,10 @@ def read_tflite(path: Path, notes: list[str]) -> Graph:
     file = read_file(path)
     if not (file.inputs and file.outputs):
         raise ValueError(f"{path} has no {'output' if file.inputs else 'input'}")
-    reading, inputs, outputs = Reading(file, notes), [], []
+    reading, inputs, outputs = FileReading(file, notes, _as_signed(file)), [], []
     obstacles: dict[tuple[str, str], list[str]] = defaultdict(list)
+
+    failed: set[int] = set()  # The nodes that write these are among the obstacles.
 
     @contextmanager
     def noting(place: str, kind: str = "") -> Iterator[None]:
@@ -128,9 +141,11 @@ def read_tflite(path: Path, notes: list[str]) -> Graph:
             inputs.append(reading.levels(index))
     for at, operation in _needed(file, reading.written):
         with noting(str(at), operation.kind):
+            failed.update(operation.outputs)
             _read(OperatorUse(reading, operation, f"node {at}"))
+            failed.difference_update(operation.outputs)
         reading.written.update(operation.outputs)
-    for at, index in enumerate(file.outputs):
+    for at, index in (x for x in enumerate(file.outputs) if x[1] not in failed):
         with noting(role := _role("output", at, file.outputs)):
             outputs.append(_integer_output(reading, index, role))
     if obstacles:

@@ -37,20 +37,20 @@ def require_type(stored: TfliteTensor, types: tuple[str, ...]) -> None:
 
 
 def as_levels(stored: TfliteTensor) -> Tensor:
-    """Checks a quantised tensor. A uint8 one is held as int8, with each value 128 lower."""
-    name, is_unsigned = f"{stored.name!r:.60}", stored.type == "UINT8" and stored.values is None
-    require_type(stored, (*INTEGERS, *["UINT8"] * is_unsigned))
+    """Checks a quantised tensor."""
+    name = f"{stored.name!r:.60}"
+    require_type(stored, INTEGERS)
     require(not stored.is_sparse, f"{name} is sparse")
     require(min(stored.shape, default=1) > 0, f"{name} has the shape {stored.shape}")
     require(stored.size <= MAX_ELEMENTS, f"{name} has over {MAX_ELEMENTS:,} elements")
-    dtype = np.dtype(stored.type.lower().removeprefix("u"))
+    dtype = np.dtype(stored.type.lower())
     if stored.type == "INT32" and not stored.scales.any():  # It holds indices.
         return Tensor(stored.name, stored.shape, dtype, stored.values)
     require(stored.scales.size == stored.zero_points.size == 1, f"{name} lacks a single scale")
-    scale, zero_point = float(stored.scales[0]), int(stored.zero_points[0]) - 128 * is_unsigned
+    scale, zero_point = float(stored.scales[0]), int(stored.zero_points[0])
     require(1e-30 < scale < 1e30, f"{name} has the scale {scale:g}")
     low, high = range_of(dtype)
-    require(low <= zero_point <= high, f"{name} has the zero point {stored.zero_points[0]}")
+    require(low <= zero_point <= high, f"{name} has the zero point {zero_point}")
     return Tensor(stored.name, stored.shape, dtype, stored.values, None, scale, zero_point)
 
 
@@ -92,11 +92,12 @@ class Spread(NamedTuple):
 
 
 @dataclass
-class Reading:
+class FileReading:
     """What is known of a file, part way through its operators. Keys are the tensors' numbers."""
 
     file: TfliteFile
     notes: list[str]
+    unsigned: set[int]  # The file has these as uint8.
     written: set[int] = field(default_factory=set)
     tensors: dict[int, Tensor] = field(default_factory=dict)
     floats: dict[int, Dequantized] = field(default_factory=dict)
@@ -118,7 +119,7 @@ class Reading:
 
 
 class OperatorUse:
-    def __init__(self, reading: Reading, operation: Operation, place: str) -> None:
+    def __init__(self, reading: FileReading, operation: Operation, place: str) -> None:
         self.kind, self.inputs, self.outputs, self.options = operation
         self.reading, self.operation, self.place = reading, operation, place
         self.read: list[Tensor] = []  # The graph's node takes these, in order.

@@ -25,7 +25,7 @@ _WRITERS: dict[type, Callable[[Nests, Any], None]] = {
     integer.Softmax: functions.write_softmax,
     integer.LogSoftmax: functions.write_softmax,
     integer.WideSoftmax: functions.write_wide_softmax,
-    integer.NormaliseL2: functions.write_normalisation,
+    integer.UnitLength: functions.write_normalisation,
     integer.Gather: functions.write_gather,
     integer.Bilinear: functions.write_bilinear,
 }

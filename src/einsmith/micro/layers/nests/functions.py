@@ -198,7 +198,7 @@ def write_wide_softmax(nests: Nests, layer: integer.WideSoftmax) -> None:
     nests.store([row, i], ((power * inverse * 2) >> top).rounded(1).saturated(16))
 
 
-def write_normalisation(nests: Nests, _: integer.NormaliseL2) -> None:
+def write_normalisation(nests: Nests, _: integer.UnitLength) -> None:
     """Finds each row's inverse length by five Newton steps."""
     row, i, j, _k = _rows(nests)
     each = nests.centred(0, position_in((row, j)))
