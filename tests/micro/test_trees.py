@@ -148,6 +148,18 @@ def test_whole_numbers_go_in_as_they_are_and_scores_are_probabilities(tmp_path):
     np.testing.assert_allclose(model(x), fitted.predict_proba(x), atol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("units", "bits"), [(1, 16), (1e-3, 32), (1e-9, 64)])
+def test_the_input_is_as_wide_as_its_finest_feature_needs(units, bits, tmp_path):
+    x = np.random.default_rng(0).uniform(-1, 1, (2000, 2))
+    y, x = (x[:, 0] * x[:, 1] > 0).astype(int), x * [1e4, 1e4 * units]
+    path, fitted = exported(tmp_path, x[:200], y[:200], Forest(5))
+    model = es.quantize(path, calibrate=x[:200:2])
+    assert model.report["input"]["type"] == f"int{bits}_t"
+    assert np.mean(model(x) != fitted.predict(x)) <= 0.001 * (bits == 16)
+    check_c(model, tmp_path, x)
+
+
 def test_text_labels_and_a_tree_of_one_leaf(tmp_path):
     x, y = data("iris")
     names = np.array(["rose", "lily", "aster"])[y]

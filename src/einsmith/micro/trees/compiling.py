@@ -36,9 +36,8 @@ class ForestBuild(Build):
         self, model: "TreeModel", given: InputFormat, bits: int, options: CodeOptions, small: bool
     ) -> None:
         forest, scale, zero_point = rounded(model.forest, given, bits)
-        splits = sum(len(x.tree.columns) for x in forest.trees)
         most = _MOST_BRANCHES_ON_AVR if options.chip.is_avr else _MOST_BRANCHES
-        forest = replace(forest, in_tables=small or splits > most)
+        forest = replace(forest, in_tables=small or forest.splits > most)
         first = FlatArray("input", model.input.size, "input", bits=given.bits)
         first.scale, first.zero_point = 1 / given.levels_in_one, given.zero_point
         last = FlatArray("output", len(forest.base), "output", bits=32)
@@ -91,12 +90,11 @@ def compile_trees(
 
     # Thresholds are often between the very rows that calibrate, so those cannot show that an input
     # is too coarse. Unless some loss was allowed, its steps must be exact or fine.
-    formats = [input_format(forest, rows, x) for x in _WIDTHS if x >= least]
-    formats = [
-        x
-        for x in formats
-        if x.bits == 32 or x.is_exact or limits.loss or (x.is_fine and limits.loss != 0)
-    ]
+    def serves(x: InputFormat) -> bool:
+        is_fine = x.is_fine and (limits.loss != 0 or x.bits > 16)
+        return bool(x.is_exact or is_fine or limits.loss or x.bits == 64)
+
+    formats = filter(serves, (input_format(forest, rows, x) for x in (*_WIDTHS, 64) if x >= least))
     aim = limits.loss if limits.loss is not None else 0 if forest.labels else _NEGLIGIBLE_ERROR
     widths = [(x, y) for x in formats for y in _WIDTHS if y >= least and (y > 8 or limits.loss)]
     for given, leaf_bits in sorted(widths, key=lambda x: (max(x[0].bits, x[1]), x[1])):
@@ -104,7 +102,7 @@ def compile_trees(
         if (loss := first.loss(build.on_reals(rows))).figure <= aim:
             break
     if excess := limits.excess_in(loss):
-        raise ValueError(f"{limits.name_for(excess)} cannot be met, even at 32 bits: {excess}")
+        raise ValueError(f"{limits.name_for(excess)} cannot be met at any width: {excess}")
     if given.bits > least:
         notes.append(f"widened to {given.bits} bits for the input, so that rows keep their leaves")
     if limits.broken_by(build):
@@ -114,5 +112,7 @@ def compile_trees(
             raise ValueError(problem)
         notes.append("the trees are in tables, which are smaller than branches and slower")
     check_fits(build.unit)
-    accuracy, _ = accuracy_of(build, [], datasets, scored, notes)
+    accuracy, loss = accuracy_of(build, [], datasets, scored, notes)
+    if excess := limits.excess_in(loss):
+        notes.append(f"on the test rows {excess}; calibrate on rows like those")
     return build, report_on(build, bits, accuracy, [], notes)

@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.export.code import Code
+from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.micro.layers.kernels import LayerKernel
 from einsmith.micro.program.values import bits_for
-from einsmith.models.graph.forests import Forest, Tree
+from einsmith.models.graph.forests import DecisionTree, Forest
 
 # A forest looks for a class that cannot be caught when these shares of its weight are left.
 _CHECKS = (0.45, 0.25)
+_MAJORITY_CHECKS = 5
+_MOST_INLINED = 1 << 13  # Compilers are slow on one function of more splits.
 _SPLITS_FOR_A_CLASS = 5  # A check pays if it can skip this many splits for each class.
 
 
@@ -49,7 +52,7 @@ class _Entries:
         return {name: _narrow(x) for name, x in tables.items() if x}
 
 
-def _branches(tree: Tree, results: list[int]) -> str:
+def _branches(tree: DecisionTree, results: list[int]) -> str:
     """Prints a tree. Only the smaller side of a split is nested, which bounds the depth."""
     code, children, sizes = Code(), tree.children.tolist(), [0] * len(tree.columns)
     for at in reversed(range(len(sizes))):
@@ -98,7 +101,13 @@ def _as_branches(forest: Forest, sums: slice) -> tuple[dict[str, Any], dict[str,
         else:
             call = TreeCall(_branches(tree, list(map(entries.start_of, weights))))
         calls.append(call)
-    return {"calls": calls}, entries.tables(len(forest.base[sums]))
+    facts: dict[str, Any] = {"calls": calls, "is_inlined": forest.splits <= _MOST_INLINED}
+    if forest.labels and calls and all(x.vote == 1 for x in calls) and not forest.base.any():
+        # Plain votes need no search for the leader: only the class just voted for can have won.
+        half = len(calls) // 2
+        checked = range(half, len(calls) - 1, ceil_div(len(calls), 2 * _MAJORITY_CHECKS))
+        facts |= {"leads": {}, "majorities": checked, "half": half}
+    return facts, entries.tables(len(forest.base[sums]))
 
 
 def _as_tables(forest: Forest, sums: slice) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -132,6 +141,6 @@ def forest_kernel(forest: Forest) -> LayerKernel:
         tables["labels"] = _narrow(forest.labels)
     return LayerKernel(
         "forest",
-        facts | {"leads": _leads(forest), "base": forest.base[sums].tolist(), "tables": tables},
+        {"leads": _leads(forest), "base": forest.base[sums].tolist(), "tables": tables} | facts,
         tables,
     )

@@ -7,10 +7,11 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.program.values import signed_range
-from einsmith.models.graph.forests import Forest, Tree, WeightedTree
+from einsmith.models.graph.forests import DecisionTree, Forest, WeightedTree
 
 # Data is often written to a few decimal places, or is a count over a power of two or over 255.
 _DENOMINATORS = sorted({255, *(10**x for x in range(7)), *(2**x for x in range(16))})
+_DOUBLE_BITS = 52
 _ROWS_FOR_A_GRID = 10  # Fewer may be whole numbers by chance.
 _STEPS_IN_A_SPREAD = 1024
 # The greatest weight has so many levels. They have many divisors, so that leaves whose votes are
@@ -50,13 +51,15 @@ def input_format(forest: Forest, rows: Array, bits: int) -> InputFormat:
     used, is_real = np.unique(columns), abs(thresholds) < 1e38
     values, columns, thresholds = rows[:, used], columns[is_real], thresholds[is_real]
     seen = np.concatenate([values.ravel(), thresholds, [0] * (not values.size)])
-    low, high, room = seen.min(), seen.max(), 2.0**bits - 1
+    low, high, room = seen.min(), seen.max(), 2.0 ** min(bits, _DOUBLE_BITS) - 1
+    farthest = 2.0**31 if bits < 64 else room  # A zero point fits 32 bits, and 64 need none.
     grid = _denominator(values)
-    is_exact = grid is not None and (high - low) * grid <= room and max(-low, high) * grid < 2**30
+    is_exact = (
+        grid is not None and (high - low) * grid <= room and max(-low, high) * grid < farthest / 2
+    )
     levels = float(grid if grid and is_exact else 1)
     if not (is_exact and grid == 1):  # Whole numbers stay as they are.
-        # A zero point must fit 32 bits, and two levels lie beyond the thresholds.
-        span = max(high - low, max(-low, high) * room / 2**31, 1e-30) * levels
+        span = max(high - low, max(-low, high) * room / farthest, 1e-30) * levels
         levels *= 2.0 ** max(math.floor(math.log2((room - 2) / span)), 0 if is_exact else -999)
     least, most = (round(x * levels) for x in (low, high))
     bottom, top = signed_range(bits)
@@ -66,7 +69,7 @@ def input_format(forest: Forest, rows: Array, bits: int) -> InputFormat:
     return InputFormat(bits, levels, zero_point, bool(is_exact), bool(is_fine))
 
 
-def _pruned(tree: Tree, weights: Array, given: InputFormat) -> WeightedTree:
+def _pruned(tree: DecisionTree, weights: Array, given: InputFormat) -> WeightedTree:
     """Rounds the thresholds. A split goes if all levels pass one way, or if its sides are alike."""
     distinct, leaves = np.unique(weights, axis=0, return_inverse=True)
     (low, high), thresholds = signed_range(given.bits), given.thresholds(tree.thresholds).tolist()
@@ -85,7 +88,7 @@ def _pruned(tree: Tree, weights: Array, given: InputFormat) -> WeightedTree:
     table = np.array(list(kept)[: max(root + 1, 0)][::-1], np.int64).reshape(-1, 4)
     children = np.where(table[:, 2:] < 0, table[:, 2:], root - table[:, 2:])
     return WeightedTree(
-        Tree(*table[:, :2].T, children), distinct if root >= 0 else distinct[[~root]]
+        DecisionTree(*table[:, :2].T, children), distinct if root >= 0 else distinct[[~root]]
     )
 
 

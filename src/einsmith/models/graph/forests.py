@@ -12,7 +12,7 @@ MAX_SPLITS = 1 << 20  # This limits a whole model.
 
 
 @dataclass(frozen=True, eq=False)
-class Tree:
+class DecisionTree:
     """A decision tree. Its root is split 0 or, if it has no splits, leaf 0.
 
     An input goes to a split's first child if that column is at most the threshold. A child is a
@@ -33,7 +33,7 @@ class Tree:
 
 
 class WeightedTree(NamedTuple):
-    tree: Tree
+    tree: DecisionTree
     weights: Array  # There is a row for each leaf, and a column for each sum.
 
 
@@ -48,6 +48,10 @@ class Forest:
     base: Array
     labels: tuple[int, ...] = ()
     in_tables: bool = False  # Its C is then a loop over tables, which is smaller than branches.
+
+    @property
+    def splits(self) -> int:
+        return sum(len(x.tree.columns) for x in self.trees)
 
     def __call__(self, rows: Array) -> Array:
         sums = np.tile(self.base, (len(rows), 1))

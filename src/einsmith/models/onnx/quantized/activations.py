@@ -51,7 +51,7 @@ class Format(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class LevelView:
     """Has, at each position, the table's entry for the level that lies at that address."""
 
     addresses: Array
@@ -60,10 +60,10 @@ class Stored:
     format: Format | None  # Its levels hold every entry exactly, if there is one.
 
     @staticmethod
-    def of(tensor: Tensor, addresses: "Array | None" = None) -> "Stored":
+    def of(tensor: Tensor, addresses: "Array | None" = None) -> "LevelView":
         own = Format(tensor.scale, tensor.zero_point)
         addresses = in_order(tensor.shape) if addresses is None else addresses
-        return Stored(addresses, tensor, own.reals(LEVELS), own)
+        return LevelView(addresses, tensor, own.reals(LEVELS), own)
 
     @property
     def low(self) -> float:
@@ -86,21 +86,21 @@ class Unscaled:
 
 
 @dataclass(frozen=True, eq=False)
-class Constant:
+class KnownOperand:
     reals: Array
     # One that is quantised also has these, in its own shape: levels about zero, and their scales.
     levels: "Array | None" = None
     scales: "Array | None" = None
 
 
-Activation = Stored | Unscaled
-Operand = Activation | Constant
+Activation = LevelView | Unscaled
+Operand = Activation | KnownOperand
 
 
-def need_levels(x: Operand) -> Stored:
-    if isinstance(x, Constant):
+def need_levels(x: Operand) -> LevelView:
+    if isinstance(x, KnownOperand):
         raise ValueError("its first input is a constant")
-    if not (isinstance(x, Stored) and x.format):
+    if not (isinstance(x, LevelView) and x.format):
         raise ValueError("the file leaves its input in floating point")
     return x
 
@@ -151,20 +151,20 @@ class Layers(NamedTuple):
             self.built[key] = self._replace(name=name).add(what, [x], *rest)
         return self.built[key]
 
-    def quantized(self, x: Activation, to: Format) -> Stored:
+    def quantized(self, x: Activation, to: Format) -> LevelView:
         """Rounds an activation to a format's levels."""
-        if isinstance(x, Stored):
+        if isinstance(x, LevelView):
             return replace(x, table=to.reals(to.levels(x.table)), format=Format(*to[:2]))
         low, high = to.levels([x.low, x.high]).tolist()
         if (key := (x.build, limited := to._replace(low=low, high=high))) not in self.built:
             self.built[key] = x.build(limited)
-        return Stored.of(self.built[key], x.addresses)
+        return LevelView.of(self.built[key], x.addresses)
 
     def rounded(self, x: Activation, to: Format, addresses: Array) -> Tensor:
         """Returns a tensor of that format, and within its limits, with the elements there."""
         return self.tensor(self.quantized(x, to), addresses)
 
-    def tensor(self, x: Stored, addresses: Array) -> Tensor:
+    def tensor(self, x: LevelView, addresses: Array) -> Tensor:
         """Returns a tensor that holds the levels at those addresses, in their order and shape."""
         assert x.format
         tensor, levels = x.tensor, x.format.levels(x.table)

@@ -22,11 +22,11 @@ from einsmith.models.onnx.quantized import products
 from einsmith.models.onnx.quantized.activations import (
     INT8,
     Activation,
-    Constant,
     Format,
+    KnownOperand,
     Layers,
+    LevelView,
     Operand,
-    Stored,
     Unscaled,
     in_order,
     need_levels,
@@ -73,29 +73,31 @@ def _quantized_type(call: OnnxCall) -> np.dtype[Any]:
     return dtype_of(call.attribute("output_dtype") or onnx.TensorProto.UINT8)
 
 
-def _reinterpreted(x: Stored, before: Format, after: Format) -> Stored:
+def _reinterpreted(x: LevelView, before: Format, after: Format) -> LevelView:
     return replace(x, table=after.reals(before.levels(x.table)), format=after)
 
 
 def _quantize(call: OnnxCall, layers: Layers, x: Operand, *_: Operand) -> Operand:
     dtype = _quantized_type(call)
-    if not isinstance(x, Constant):
+    if not isinstance(x, KnownOperand):
         real, whole = _formats(call, dtype)
         return _reinterpreted(layers.quantized(x, real), real, whole)
     scales, zeros = _numbers(call, x.reals.shape)
     limits = np.iinfo(dtype)
-    return Constant((np.rint(x.reals / scales) + zeros).clip(limits.min, limits.max).astype(dtype))
+    return KnownOperand(
+        (np.rint(x.reals / scales) + zeros).clip(limits.min, limits.max).astype(dtype)
+    )
 
 
 def _dequantize(call: OnnxCall, layers: Layers, x: Operand, *_: Operand) -> Operand:
-    if not isinstance(x, Constant):
+    if not isinstance(x, KnownOperand):
         real, whole = _formats(call, call.input(0).tensor.dtype)
         return _reinterpreted(layers.quantized(x, whole), whole, real)
     scales, zeros = _numbers(call, x.reals.shape)
     levels = x.reals.astype(np.int64) - zeros
     if "float" in x.reals.dtype.name:
         raise ValueError(f"its constant is {x.reals.dtype}, not of integers")
-    return Constant(
+    return KnownOperand(
         levels.astype(np.float32) * scales, levels, np.broadcast_to(scales, levels.shape)
     )
 
@@ -113,32 +115,34 @@ def _move(call: OnnxCall, layers: Layers, x: Operand, *_: Operand) -> list[Opera
         raise ValueError("it is in training mode; call eval() before exporting")
     if call.kind == "Resize" and np.remainder(call.shapes[0], call.input(0).shape).any():
         raise ValueError("it does not enlarge by a whole number")
-    given = in_order(x.reals.shape) if isinstance(x, Constant) else x.addresses
+    given = in_order(x.reals.shape) if isinstance(x, KnownOperand) else x.addresses
     moved = [y.astype(np.int32) for y in _evaluated(call, [given.astype(float), *others])]
-    if not isinstance(x, Constant):
+    if not isinstance(x, KnownOperand):
         return [replace(x, addresses=y) for y in moved]
     parts = [z for z in (x.reals, x.levels, x.scales) if z is not None]
-    return [Constant(*(z.ravel()[y] for z in parts)) for y in moved]
+    return [KnownOperand(*(z.ravel()[y] for z in parts)) for y in moved]
 
 
-def _tabulated(call: OnnxCall, operands: Sequence[Operand | None]) -> Stored | None:
+def _tabulated(call: OnnxCall, operands: Sequence[Operand | None]) -> LevelView | None:
     """Tabulates an element-wise operator, if all its operands are functions of one tensor."""
     first, *others = (
-        x for x in operands if x and not (isinstance(x, Constant) and x.reals.size == 1)
+        x for x in operands if x and not (isinstance(x, KnownOperand) and x.reals.size == 1)
     )
-    if not isinstance(first, Stored) or not all(
-        isinstance(x, Stored) and x.tensor is first.tensor
+    if not isinstance(first, LevelView) or not all(
+        isinstance(x, LevelView) and x.tensor is first.tensor
         and np.array_equal(x.addresses, first.addresses)
         for x in others
     ):  # fmt: skip
         return None
-    columns = [x.table if isinstance(x, Stored) else x and _reals(x).reshape(()) for x in operands]
+    columns = [
+        x.table if isinstance(x, LevelView) else x and _reals(x).reshape(()) for x in operands
+    ]
     (table,) = _evaluated(call, [x if x is None else np.asarray(x, np.float32) for x in columns])
     table = np.nan_to_num(table.astype(np.float32), nan=0, posinf=np.inf, neginf=-np.inf)
     own = first.format
     is_exact = own and np.array_equal(own.reals(own.levels(table)), table)
     addresses = first.addresses.reshape(call.shapes[0])
-    return Stored(addresses, first.tensor, table, own if is_exact else None)
+    return LevelView(addresses, first.tensor, table, own if is_exact else None)
 
 
 def _function(call: OnnxCall, layers: Layers, *operands: Operand) -> Activation:
@@ -154,7 +158,7 @@ def _function(call: OnnxCall, layers: Layers, *operands: Operand) -> Activation:
     raise ValueError("its other inputs are not single numbers")
 
 
-def _constant_levels(x: Constant, shape: tuple[int, ...], order: Sequence[int]) -> Tensor:
+def _constant_levels(x: KnownOperand, shape: tuple[int, ...], order: Sequence[int]) -> Tensor:
     if x.levels is None or x.scales is None:
         raise ValueError("the file leaves its constant in floating point")
     zero_point = -128 - int(x.levels.min(initial=0))
@@ -169,26 +173,26 @@ def _arithmetic(call: OnnxCall, layers: Layers, a: Operand, b: Operand) -> Activ
         return found
     function = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/"}[call.kind]
     for x, other, sign in ((a, b, 1), (b, a, -1)):
-        if isinstance(other, Constant) and not isinstance(x, Constant):
+        if isinstance(other, KnownOperand) and not isinstance(x, KnownOperand):
             c = other.reals.astype(float)
             forms = {"+": (1, c), "-": (sign, -sign * c), "*": (c, 0), "/": (1 / c, 0)}
-            has_levels = isinstance(x, Stored) and other.scales is not None
+            has_levels = isinstance(x, LevelView) and other.scales is not None
             if sign == 1 if function == "/" else not has_levels:
                 return products.affine(layers, x, *forms[function])
     if function == "/":
         raise ValueError("its divisor is not a constant")
     shape = call.shapes[0]
-    given = [x if isinstance(x, Constant) else need_levels(x) for x in (a, b)]
+    given = [x if isinstance(x, KnownOperand) else need_levels(x) for x in (a, b)]
     shapes = [(1,) * (len(shape) - len(x.shape)) + x.shape for x in call.reads]
     views = {
         x: x.addresses.reshape(y)
         for x, y in zip(given, shapes, strict=True)
-        if isinstance(x, Stored)
+        if isinstance(x, LevelView)
     }
     order = stored_order(max(views.values(), key=np.size))
     first, second = (
         _constant_levels(x, own, order)
-        if isinstance(x, Constant)
+        if isinstance(x, KnownOperand)
         else layers.tensor(x, views[x].transpose(order))
         for x, own in zip(given, shapes, strict=True)
     )
@@ -206,14 +210,14 @@ def _arithmetic(call: OnnxCall, layers: Layers, a: Operand, b: Operand) -> Activ
             layer = integer.Arithmetic("+" if function == "+" else "-", factors, fine)
         return layers.add(layer, [first, second], permuted(shape, order), to)
 
-    ends = [Stored.of(x).table[[0, -1]] for x in (first, second)]
+    ends = [LevelView.of(x).table[[0, -1]] for x in (first, second)]
     corners = {"+": np.add, "-": np.subtract, "*": np.multiply}[function](*np.ix_(*ends))
     addresses = in_order(permuted(shape, order)).transpose(inverse(order))
     return Unscaled(addresses, build, corners.min(), corners.max())
 
 
 def _reals(x: Operand) -> Array:
-    if not isinstance(x, Constant):
+    if not isinstance(x, KnownOperand):
         raise ValueError("its parameters are not constants")
     return x.reals.astype(float)
 
@@ -237,7 +241,7 @@ def _reduce(call: OnnxCall, layers: Layers, given: Operand, *_: Operand) -> Acti
     addresses = in_order(shape).transpose(inverse(order)).reshape(call.shapes[0])
     if "Max" in call.kind:
         own = Format(source.scale, source.zero_point)
-        return Stored.of(layers.add(integer.Reduce(over), [source], shape, own), addresses)
+        return LevelView.of(layers.add(integer.Reduce(over), [source], shape, own), addresses)
     if (count := source.size // addresses.size) >= 1 << 23:
         raise ValueError("its sum could overflow")
     weight = 1 if call.kind == "ReduceSum" else 1 / count
@@ -249,7 +253,7 @@ def _reduce(call: OnnxCall, layers: Layers, given: Operand, *_: Operand) -> Acti
     return Unscaled(addresses, build, x.low * weight * count, x.high * weight * count)
 
 
-def _softmax(call: OnnxCall, layers: Layers, given: Operand) -> Stored:
+def _softmax(call: OnnxCall, layers: Layers, given: Operand) -> LevelView:
     """Lowers a softmax, which before opset 13 takes all the axes from its own on."""
     x, is_old = need_levels(given), call.opset < 13
     axis = normalize_axis_index(call.attribute("axis", 1 if is_old else -1), x.addresses.ndim)
@@ -259,7 +263,9 @@ def _softmax(call: OnnxCall, layers: Layers, given: Operand) -> Stored:
         raise ValueError(f"it has over {_MOST_CLASSES:,} classes")
     layer = integer.Softmax(exponentials(max(scores.scale, 2**-26)))
     result = layers.add(layer, [scores], scores.shape, _PROBABILITIES)
-    return Stored.of(result, np.moveaxis(in_order(scores.shape), -1, axis).reshape(call.shapes[0]))
+    return LevelView.of(
+        result, np.moveaxis(in_order(scores.shape), -1, axis).reshape(call.shapes[0])
+    )
 
 
 def _placed(
@@ -279,9 +285,9 @@ def _placed(
         level = None if fill is None else int(to.levels(fill))
         return layers.add(integer.Rearrange(blocks, level), inputs, shape, to)
 
-    own, *others = {x.format if isinstance(x, Stored) else None for x in parts.values()}
+    own, *others = {x.format if isinstance(x, LevelView) else None for x in parts.values()}
     if own and not others and (fill is None or own.reals(own.levels([fill]))[0] == fill):
-        return Stored.of(build(own), addresses)
+        return LevelView.of(build(own), addresses)
     ends = [fill or 0, *(end for x in parts.values() for end in (x.low, x.high))]
     return Unscaled(addresses, build, min(ends), max(ends))
 
@@ -289,8 +295,8 @@ def _placed(
 def _concat(call: OnnxCall, layers: Layers, *operands: Operand) -> Activation:
     axis, starts, parts = call.attribute("axis"), [0] * len(call.shapes[0]), {}
     for x, value in zip(operands, call.reads, strict=True):
-        if isinstance(x, Constant):
-            x = Stored.of(_constant_levels(x, value.shape, range(len(value.shape))))
+        if isinstance(x, KnownOperand):
+            x = LevelView.of(_constant_levels(x, value.shape, range(len(value.shape))))
         parts[tuple(starts)] = x
         starts[axis] += value.shape[axis]
     return _placed(call, layers, parts, None)

@@ -15,11 +15,11 @@ from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.convolutions import sliding
 from einsmith.models.onnx.quantized.activations import (
     Activation,
-    Constant,
     Format,
+    KnownOperand,
     Layers,
+    LevelView,
     Operand,
-    Stored,
     Unscaled,
     in_order,
     need_levels,
@@ -28,11 +28,11 @@ from einsmith.models.onnx.quantized.activations import (
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class PendingProduct:
     """A convolution that awaits its output's format. A dense layer is a column of pixels."""
 
     layers: Layers
-    source: Stored  # Its addresses have the channels last.
+    source: LevelView  # Its addresses have the channels last.
     y: WindowAxis
     x: WindowAxis
     weights: Array  # They are whole numbers about zero, with the channels last.
@@ -70,7 +70,7 @@ class Product:
         return int(self.source.addresses.shape[-1] // self.weights.shape[-1])
 
 
-def _each_alone(layers: Layers, x: Stored, varied: Shape) -> Unscaled:
+def _each_alone(layers: Layers, x: LevelView, varied: Shape) -> Unscaled:
     """Returns `x` as a depthwise product, with a filter for each element of a broadcast shape."""
     varied = (1,) * (x.addresses.ndim - len(varied)) + varied
     order = sorted(stored_order(x.addresses), key=lambda axis: varied[axis] > 1)
@@ -79,7 +79,9 @@ def _each_alone(layers: Layers, x: Stored, varied: Shape) -> Unscaled:
     column = WindowAxis(view.size // filters, view.size // filters)
     # A large weight leaves the bias finer steps.
     weights, scales = np.full((filters, 1, 1, 1), 127), np.full(filters, 1 / 127)
-    product = Product(layers, source, column, WindowAxis(1, 1), weights, scales, np.zeros(filters))
+    product = PendingProduct(
+        layers, source, column, WindowAxis(1, 1), weights, scales, np.zeros(filters)
+    )
     return Unscaled(in_order(view.shape).transpose(np.argsort(order)), product)
 
 
@@ -89,11 +91,13 @@ def affine(layers: Layers, x: Activation, gain: ArrayLike, offset: ArrayLike) ->
     shape = np.broadcast_shapes(x.addresses.shape, varied)
     x = replace(x, addresses=np.broadcast_to(x.addresses, shape))
     if not (
-        isinstance(x, Unscaled) and isinstance(x.build, Product) and x.low == -x.high == -np.inf
+        isinstance(x, Unscaled)
+        and isinstance(x.build, PendingProduct)
+        and x.low == -x.high == -np.inf
     ):
         x = _each_alone(layers, need_levels(x), varied)
     product = x.build
-    assert isinstance(product, Product)
+    assert isinstance(product, PendingProduct)
     filters, (gains, offsets) = x.addresses % len(product.bias), np.ones((2, len(product.bias)))
     gains[filters], offsets[filters] = gain, offset
     if (gains[filters] != gain).any() or (offsets[filters] != offset).any():
@@ -104,7 +108,7 @@ def affine(layers: Layers, x: Activation, gain: ArrayLike, offset: ArrayLike) ->
 
 def _filters(weights: Operand, order: tuple[int, ...]) -> tuple[Array, Array]:
     """Returns a constant's levels with their axes in that order, and each filter's scale."""
-    if not isinstance(weights, Constant):
+    if not isinstance(weights, KnownOperand):
         raise ValueError("its weights are not a constant")
     if weights.levels is None or weights.scales is None:
         raise ValueError("the file leaves its weights in floating point")
@@ -118,7 +122,7 @@ def _filters(weights: Operand, order: tuple[int, ...]) -> tuple[Array, Array]:
 def _bias(bias: Operand | None, filters: int) -> Array:
     if bias is None:
         return np.zeros(filters)
-    if not isinstance(bias, Constant) or bias.reals.shape[-1:] not in ((), (1,), (filters,)):
+    if not isinstance(bias, KnownOperand) or bias.reals.shape[-1:] not in ((), (1,), (filters,)):
         raise ValueError("its bias is not a constant for each output")
     if bias.reals.size not in (1, filters):
         raise ValueError("its bias differs between rows")
@@ -157,7 +161,7 @@ def convolution(
     weights, scales = _filters(w, (0, *range(2, x.addresses.ndim), 1))
     weights = weights if weights.ndim == 4 else weights[:, None]
     windows = _windows(call, found)
-    product = Product(layers, source, *windows, weights, scales, _bias(bias, len(scales)))
+    product = PendingProduct(layers, source, *windows, weights, scales, _bias(bias, len(scales)))
     return Unscaled(_channels_first(call), product)
 
 
@@ -172,7 +176,7 @@ def dense(
     # The weights follow the stored order, so an image is flattened for free.
     order = rows[0].argsort(kind="stable")
     source, column = replace(x, addresses=rows[:, order]), WindowAxis(len(rows), len(rows))
-    product = Product(
+    product = PendingProduct(
         layers,
         source,
         column,
@@ -202,13 +206,13 @@ def max_pool(call: OnnxCall, layers: Layers, given: Activation) -> Activation:
     """Lowers a MaxPool. Rounding keeps the order of values, so it may as well come first."""
     pixels, (y, x, _) = _image(given), _pool_windows(call)
 
-    def pooled(source: Stored) -> Tensor:
+    def pooled(source: LevelView) -> Tensor:
         assert source.format
         image, pool = layers.tensor(source, pixels), integer.Pool("max", y, x, -128, 127)
         return layers.add(pool, [image], (1, y.outputs, x.outputs, image.shape[3]), source.format)
 
-    if isinstance(given, Stored) and given.format:
-        return Stored.of(pooled(given), _channels_first(call))
+    if isinstance(given, LevelView) and given.format:
+        return LevelView.of(pooled(given), _channels_first(call))
 
     def build(to: Format) -> Tensor:
         return pooled(layers.quantized(given, to))
@@ -227,7 +231,7 @@ def average_pool(call: OnnxCall, layers: Layers, given: Operand) -> Unscaled:
         raise ValueError("it counts its padding, and ceil_mode takes a window beyond that")
     ones = np.ones((channels, y.taps, x.taps, 1), np.int64)
     shares = np.full(channels, 1 / ones[0].size)
-    product = Product(layers, source, y, x, ones, shares, np.zeros(channels))
+    product = PendingProduct(layers, source, y, x, ones, shares, np.zeros(channels))
 
     def pooled(to: Format) -> Tensor:
         assert source.format
@@ -235,6 +239,6 @@ def average_pool(call: OnnxCall, layers: Layers, given: Operand) -> Unscaled:
             return product(to)
         image, shape = layers.tensor(source, source.addresses), (1, y.outputs, x.outputs, channels)
         means = layers.add(integer.Pool("average", y, x, -128, 127), [image], shape, source.format)
-        return layers.rounded(Stored.of(means), to, in_order(shape))
+        return layers.rounded(LevelView.of(means), to, in_order(shape))
 
     return Unscaled(_channels_first(call), pooled, min(source.low, 0), max(source.high, 0))

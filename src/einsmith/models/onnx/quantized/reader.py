@@ -15,16 +15,16 @@ from einsmith.models.onnx.lowerings.builder import check_shape, plain_name
 from einsmith.models.onnx.quantized.activations import (
     INT8,
     Activation,
-    Constant,
     Format,
+    KnownOperand,
     Layers,
+    LevelView,
     Operand,
-    Stored,
     Unscaled,
     in_order,
 )
 from einsmith.models.onnx.quantized.operators import LOWERINGS, OF_CONSTANTS
-from einsmith.models.onnx.quantized.products import Product
+from einsmith.models.onnx.quantized.products import PendingProduct
 from einsmith.models.onnx.runnable import RunnableReader, graph_for, needed_for, refuse_opaque
 from einsmith.models.onnx.values import OnnxValue, constant, shape_in, typed
 
@@ -72,11 +72,11 @@ class QuantizedReader(RunnableReader):
         levels = self._levels.setdefault(real, own)
         if (levels.scale, levels.zero_point) != to[:2]:
             raise ValueError("it gives the input a second scale")
-        return self._layers.rounded(Stored.of(levels), to, in_order(real.shape))
+        return self._layers.rounded(LevelView.of(levels), to, in_order(real.shape))
 
     def _operand(self, value: OnnxValue) -> Operand:
         if value.tensor.values is not None:
-            return Constant(value.tensor.values)
+            return KnownOperand(value.tensor.values)
         if value.tensor not in self._operands:
             raise ValueError("")  # An earlier node is to blame.
         return self._operands[value.tensor]
@@ -86,7 +86,7 @@ class QuantizedReader(RunnableReader):
         for shape in (shapes := list(map(shape_in, types))):
             check_shape(shape)
         data = operands if call.kind in ("Add", "Concat", "Div", "Mul", "Sub") else operands[:1]
-        if call.kind not in OF_CONSTANTS and all(isinstance(x, Constant) for x in data):
+        if call.kind not in OF_CONSTANTS and all(isinstance(x, KnownOperand) for x in data):
             raise ValueError("its input is a constant")
         layers = self._layers._replace(name=plain_name(call.proto.op_type), place=call.place[:200])
         with np.errstate(all="ignore"):
@@ -95,7 +95,7 @@ class QuantizedReader(RunnableReader):
         return list(map(self._value, call.proto.output, types, listed))
 
     def _value(self, name: str, type_: onnx.TypeProto, result: Operand) -> OnnxValue:
-        if isinstance(result, Constant) and result.levels is None:
+        if isinstance(result, KnownOperand) and result.levels is None:
             return constant(name, result.reals)
         value = typed(name, type_)
         self._operands[value.tensor] = result
@@ -104,11 +104,15 @@ class QuantizedReader(RunnableReader):
 
 def _format_of(x: Activation) -> Format:
     """Returns the file's format for the output, or else one that spans what it can be."""
-    if isinstance(x, Stored) and x.format:
+    if isinstance(x, LevelView) and x.format:
         return x.format
     low, high = x.low, x.high
     # A sum of many products fills little of its bounds, so 8 bits across them would be too coarse.
-    if isinstance(x, Unscaled) and isinstance(x.build, Product) and x.build.weights[0].size == 1:
+    if (
+        isinstance(x, Unscaled)
+        and isinstance(x.build, PendingProduct)
+        and x.build.weights[0].size == 1
+    ):
         low, high = np.clip(x.build.bounds, low, high).tolist()
     low, high = min(low, 0), max(high, 0)
     if not 1e-30 < (scale := float(high - low) / 255) < 1e30:

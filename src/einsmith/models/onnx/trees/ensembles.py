@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from einsmith.ir.dtypes import Array
-from einsmith.models.graph.forests import MAX_SPLITS, Tree, WeightedTree
+from einsmith.models.graph.forests import MAX_SPLITS, DecisionTree, WeightedTree
 from einsmith.models.onnx.calls import OnnxCall
 
 _LEAF = b"LEAF"
@@ -110,7 +110,9 @@ def read_trees(call: OnnxCall, features: Sequence[Feature], sums: int) -> list[W
                 for child in (places.pop((tree, x)) for x in pairs[at]):
                     links.append(~len(leaves) if modes[child] == _LEAF else len(splits))
                     (leaves if modes[child] == _LEAF else splits).append(child)
-            shape = Tree(columns[splits], thresholds[splits], np.array(links, int).reshape(-1, 2))
+            shape = DecisionTree(
+                columns[splits], thresholds[splits], np.array(links, int).reshape(-1, 2)
+            )
             trees.append(WeightedTree(shape, weights[leaves]))
     except KeyError as error:
         raise ValueError(f"its tree and node {error} is missing, or has two parents") from None

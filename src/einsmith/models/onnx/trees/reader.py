@@ -14,7 +14,7 @@ import onnx
 from einsmith.ir.dtypes import Array
 from einsmith.models.data.datasets import Classes
 from einsmith.models.graph import Tensor
-from einsmith.models.graph.forests import Forest, Tree, WeightedTree
+from einsmith.models.graph.forests import DecisionTree, Forest, WeightedTree
 from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.inference import evaluator_of
 from einsmith.models.onnx.lowerings import LOWERINGS
@@ -44,31 +44,31 @@ class Features(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sums:
+class LeafSums:
     """The base, plus a row of each tree's table. All of them are flat."""
 
     base: Array
-    tables: dict[Tree, Array]
+    tables: dict[DecisionTree, Array]
 
 
 class Ranked(NamedTuple):
     """Positive numbers in the order of those sums, such as their softmax."""
 
-    sums: Sums
+    sums: LeafSums
 
 
 class Unsigned(NamedTuple):
     """A single number that is not negative, such as a softmax's divisor."""
 
 
-class Choice(NamedTuple):
+class TreeLabel(NamedTuple):
     """The label of the greatest sum."""
 
-    sums: Sums
+    sums: LeafSums
     classes: Classes
 
 
-Value = Features | Sums | Ranked | Unsigned | Choice
+Value = Features | LeafSums | Ranked | Unsigned | TreeLabel
 
 
 def _runner(call: OnnxCall) -> Callable[[Sequence[Any]], Array]:
@@ -135,32 +135,32 @@ def _ensemble(call: OnnxCall, given: Features) -> list[Value]:
         is_share = transform == "NONE" and all(x.min() >= 0 for x in tables.values())
         tables = {x: y.sum(axis=1, keepdims=True) * [-1, 1] for x, y in tables.items()}
         base = np.array([is_share - base[-1], base[-1]])
-    sums = Sums(np.broadcast_to(base, count), tables)
+    sums = LeafSums(np.broadcast_to(base, count), tables)
     scores = sums if transform == "NONE" else Ranked(sums)
     if not names:
         return [scores]
     labels, texts = labels_in(np.array(names))
-    return [Choice(sums, Classes(labels, names=texts)), scores]
+    return [TreeLabel(sums, Classes(labels, names=texts)), scores]
 
 
-def _tabulated(x: Value) -> Sums:
-    if isinstance(x, Choice) and len(x.sums.tables) == 1 and not x.classes.names:
+def _tabulated(x: Value) -> LeafSums:
+    if isinstance(x, TreeLabel) and len(x.sums.tables) == 1 and not x.classes.names:
         ((tree, table),) = x.sums.tables.items()
         labels = np.take(x.classes.labels, (table + x.sums.base).argmax(axis=1))
-        return Sums(np.zeros(1), {tree: labels[:, None].astype(float)})
-    if not isinstance(x, Sums):
+        return LeafSums(np.zeros(1), {tree: labels[:, None].astype(float)})
+    if not isinstance(x, LeafSums):
         raise ValueError("after trees, a model may only add them up and choose a label")
     return x
 
 
-def _combined(call: OnnxCall, given: list[Sums]) -> Sums | None:
+def _combined(call: OnnxCall, given: list[LeafSums]) -> LeafSums | None:
     """Follows any operator on one tree, leaf by leaf, or a linear one on several."""
     kind, run = call.proto.op_type, _runner(call)
     trees = list(dict.fromkeys(tree for x in given for tree in x.tables))
     if len(trees) == 1:
         rows = zip(*(x.base + x.tables[trees[0]] for x in given), strict=True)
         table = np.array([run(x) for x in rows])
-        return Sums(np.zeros(table.shape[1]), {trees[0]: table})
+        return LeafSums(np.zeros(table.shape[1]), {trees[0]: table})
     is_scaling = len(given) == 1 and (
         kind == "Mul" or (kind == "Div" and call.input(1).is_constant)
     )
@@ -173,22 +173,22 @@ def _combined(call: OnnxCall, given: list[Sums]) -> Sums | None:
         units = ([*zeros[:at], unit, *zeros[at + 1 :]] for unit in np.eye(len(x.base)))
         matrix = np.array([run(y) - origin for y in units])
         tables |= {tree: tables[tree] + table @ matrix for tree, table in x.tables.items()}
-    return Sums(run([x.base for x in given]), tables)
+    return LeafSums(run([x.base for x in given]), tables)
 
 
 def _concluded(call: OnnxCall, given: list[Value], size: int) -> Value:
     """Follows an operator that comes after the trees."""
     kind, constants = call.proto.op_type, [x.tensor.values for x in call.reads if x.is_constant]
     match given:
-        case [Sums() | Ranked() as x] if kind == "ArgMax" and size == 1:
+        case [LeafSums() | Ranked() as x] if kind == "ArgMax" and size == 1:
             if call.attribute("select_last_index"):
                 raise ValueError("it breaks ties toward the last class")
             sums = x.sums if isinstance(x, Ranked) else x
-            return Choice(sums, Classes(tuple(range(len(sums.base)))))
-        case [Choice(sums, classes)] if kind in ("ArrayFeatureExtractor", "Gather"):
+            return TreeLabel(sums, Classes(tuple(range(len(sums.base)))))
+        case [TreeLabel(sums, classes)] if kind in ("ArrayFeatureExtractor", "Gather"):
             labels, names = labels_in(known(call, 0)[list(classes.labels)])
-            return Choice(sums, Classes(labels, names=names))
-        case [Choice() | Ranked() as x] if kind in _VIEWS:
+            return TreeLabel(sums, Classes(labels, names=names))
+        case [TreeLabel() | Ranked() as x] if kind in _VIEWS:
             return x
         case [Ranked() as x, Unsigned()] if kind == "Div":
             return x
@@ -214,7 +214,7 @@ class TreeReader(RunnableReader):
 
     def read_trees(self, wants_scores: bool, notes: list[str]) -> TreeModel:
         whole = self.read()
-        labels = [x for x in whole.outputs if isinstance(self._meanings.get(x), Choice)]
+        labels = [x for x in whole.outputs if isinstance(self._meanings.get(x), TreeLabel)]
         result = (labels or whole.outputs)[0]
         if not labels and whole.outputs[1:]:
             notes.append(f"the C gives only the output {self._graph.output[0].name!r:.80}")
@@ -222,8 +222,8 @@ class TreeReader(RunnableReader):
         if len(whole.inputs) != 1:
             raise ValueError(f"a model of trees must have one input, not {len(whole.inputs)}")
         meaning = self._meanings.get(result)
-        sums, found = meaning if isinstance(meaning, Choice) else (meaning, None)
-        if not isinstance(sums, Sums):
+        sums, found = meaning if isinstance(meaning, TreeLabel) else (meaning, None)
+        if not isinstance(sums, LeafSums):
             raise ValueError("its output is neither a sum of its trees nor a label")
         notes += found.notes if found and not wants_scores else []
         trees = [WeightedTree(*x) for x in sums.tables.items()]
@@ -262,7 +262,7 @@ def _completed(value: OnnxValue, meaning: Value) -> OnnxValue:
         return value
     meaning = meaning.sums if isinstance(meaning, Ranked) else meaning
     shape: tuple[int, ...] = (1,)
-    if isinstance(meaning, Features | Sums):
+    if isinstance(meaning, Features | LeafSums):
         shape = (1, len(meaning.each if isinstance(meaning, Features) else meaning.base))
     code = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
     return typed(value.tensor.name, onnx.helper.make_tensor_type_proto(code, shape))
