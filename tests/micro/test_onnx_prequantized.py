@@ -125,6 +125,7 @@ def test_a_network_on_the_host_and_on_a_chip(seed, tmp_path):
     path, rows = quantized(tmp_path, residual_net, (seed + 7) % 12)
     model = es.quantize(path, target="cortex-m4")
     assert levels_apart(model, path, rows).max() <= 1
+    assert not [x for x in model.report["notes"] if "scale" in x]
     model.export(tmp_path / "c")
     inputs = hostile_inputs(model, np.random.default_rng(seed), 2)
     expected = model.run(inputs)
@@ -145,6 +146,23 @@ def test_training_exports_leave_more_in_floating_point(tmp_path):
     apart = levels_apart(es.quantize(path), path, rows)
     assert apart.max() <= 3  # The output's own scale is finer than the last Q's.
     assert apart.mean() < 0.01
+
+
+@pytest.mark.parametrize("last", ["gemm", pytest.param("relu conv", marks=pytest.mark.slow)])
+def test_a_last_product_in_floating_point_gets_16_bits(last, tmp_path):
+    n, zero = Net(0), np.int8(0)
+    x = n.rounded("x", 0.04, zero)
+    if last == "gemm":
+        n("Gemm", n("Flatten", x), n.rounded((168, 5), 0.01, zero), (5,))
+    else:
+        n("Relu", n("Conv", x, n.rounded((6, 4, 3, 3), 0.01, zero), (6,)))
+    path, rows = n.save(tmp_path / "m.onnx"), n.rng.normal(size=(30, 168))
+    model = es.quantize(path, target="cortex-m4")
+    assert model.report["output"]["type"] == "int16_t"
+    assert levels_apart(model, path, rows).max() <= 1
+    model.export(tmp_path / "c")
+    inputs = hostile_inputs(model, n.rng, 2)
+    np.testing.assert_array_equal(on_host(model, tmp_path / "c", inputs), model.run(inputs))
 
 
 def test_ends_of_integers(tmp_path):

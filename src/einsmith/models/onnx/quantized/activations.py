@@ -119,7 +119,7 @@ def stored_order(addresses: Array) -> list[int]:
     return sorted(range(addresses.ndim), key=lambda axis: -gaps[axis])
 
 
-def _block_of(addresses: Array) -> CopyBlock:
+def block_of(addresses: Array) -> CopyBlock:
     """Finds the nest of strided loops that visits those addresses."""
     rest = addresses.ravel()
     extents: Shape = ()
@@ -142,7 +142,8 @@ class Layers(NamedTuple):
     place: str
 
     def add(self, what: Operator, inputs: Sequence[Tensor], shape: Shape, to: Format) -> Tensor:
-        output = Tensor(self.place, shape, INT8, scale=to.scale, zero_point=to.zero_point)
+        dtype = INT8 if to.high < 128 and to.low >= -128 else np.dtype(np.int16)
+        output = Tensor(self.place, shape, dtype, scale=to.scale, zero_point=to.zero_point)
         self.nodes.append(Node(self.name, what, tuple(inputs), (output,), self.place))
         return output
 
@@ -172,6 +173,6 @@ class Layers(NamedTuple):
             table = integer.LookupTable(levels)
             tensor = self._once((tensor, *levels), "lookup", table, tensor, tensor.shape, x.format)
         if not np.array_equal(addresses.ravel(), np.arange(tensor.size)):
-            copy = integer.Rearrange((_block_of(addresses),))
+            copy = integer.Rearrange((block_of(addresses),))
             tensor = self._once((tensor, copy), "copy", copy, tensor, addresses.shape, x.format)
         return self.add(op.Reshape(), [tensor], addresses.shape, x.format)

@@ -95,14 +95,18 @@ def _with_real_input(info: onnx.ValueInfoProto, nodes: list[onnx.NodeProto]) -> 
 
 def _with_real_output(info: onnx.ValueInfoProto, nodes: list[onnx.NodeProto]) -> None:
     """Puts a DQ after an output of levels, with the numbers of the Q that made them."""
-    source = info.name
+    source, levels = info.name, f"{info.name}/levels"
     for node in reversed(nodes):
         if source in node.output and node.op_type == QUANTIZE:
-            nodes.append(_node(DEQUANTIZE, [info.name, *node.input[1:]], [f"{info.name}/output"]))
-            info.CopyFrom(onnx.ValueInfoProto(name=nodes[-1].output[0]))
-            return
+            break
         if source in node.output and node.input:
             source = node.input[0]
+    else:
+        return
+    for names in (x for each in nodes for x in (each.input, each.output)):
+        names[:] = [levels if x == info.name else x for x in names]
+    nodes.append(_node(DEQUANTIZE, [levels, *node.input[1:]], [info.name]))
+    info.ClearField("type")
 
 
 def to_qdq(model: onnx.ModelProto, notes: list[str]) -> None:
@@ -110,9 +114,11 @@ def to_qdq(model: onnx.ModelProto, notes: list[str]) -> None:
     nodes = [x for at in running_order(graph.node) for x in _expanded(graph.node[at])]
     constants = {x.name for x in graph.initializer}
     ends = [("input", x, _with_real_input) for x in graph.input if x.name not in constants]
-    for role, info, convert in [*ends, ("output", graph.output[0], _with_real_output)]:
+    ends += [("output", x, _with_real_output) for x in graph.output]
+    for role, info, convert in ends:
         if info.type.tensor_type.elem_type == _UNSIGNED:
-            notes.append(f"the file's {role} is uint8; the C's is int8, each element 128 less")
+            note = f"the file's {role} is uint8; the C's is int8, each element 128 less"
+            notes += [note] * (note not in notes)
         if info.type.tensor_type.elem_type in (_UNSIGNED, onnx.TensorProto.INT8):
             convert(info, nodes)
     graph.CopyFrom(

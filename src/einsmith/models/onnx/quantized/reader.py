@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from einsmith.models.graph import Graph, Node, State, Tensor
+from einsmith.models.graph.integer import Rearrange
 from einsmith.models.graph.operators import Reshape
 from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.ends import WantedEnds
@@ -21,12 +22,15 @@ from einsmith.models.onnx.quantized.activations import (
     LevelView,
     Operand,
     Unscaled,
+    block_of,
     in_order,
 )
 from einsmith.models.onnx.quantized.operators import LOWERINGS, OF_CONSTANTS
 from einsmith.models.onnx.quantized.products import PendingProduct
 from einsmith.models.onnx.runnable import RunnableReader, graph_for, needed_for, refuse_opaque
 from einsmith.models.onnx.values import OnnxValue, constant, shape_in, typed
+
+_WIDEST = (1 << 15) - 1
 
 
 class QuantizedReader(RunnableReader):
@@ -59,7 +63,19 @@ class QuantizedReader(RunnableReader):
     def _result(self, real: Tensor, to: Format | None = None) -> Tensor:
         if not isinstance(result := self._operands.get(real), Activation):
             raise ValueError("its output does not depend on any input")
+        if not to and isinstance(result, Unscaled) and isinstance(result.build, PendingProduct):
+            return self._last_product(result, result.build)
         return self._layers.rounded(result, to or _format_of(result), result.addresses)
+
+    def _last_product(self, x: Unscaled, product: PendingProduct) -> Tensor:
+        """Gives 16 bits to a product that is left in floats: its sums fill little of its bounds."""
+        scale = max(abs(np.clip(product.bounds, x.low, x.high)).max(), 1e-30) / _WIDEST
+        to = Format(scale, 0, -_WIDEST, _WIDEST)
+        low, high = to.levels([x.low, x.high]).tolist()
+        sums = product(to._replace(low=low, high=high))
+        copy = Rearrange((block_of(x.addresses),))
+        is_in_order = np.array_equal(x.addresses.ravel(), np.arange(sums.size))
+        return self._layers.add(Reshape() if is_in_order else copy, [sums], x.addresses.shape, to)
 
     def _input(self, info: onnx.ValueInfoProto) -> OnnxValue:
         value = super()._input(info)
@@ -106,15 +122,7 @@ def _format_of(x: Activation) -> Format:
     """Returns the file's format for the output, or else one that spans what it can be."""
     if isinstance(x, LevelView) and x.format:
         return x.format
-    low, high = x.low, x.high
-    # A sum of many products fills little of its bounds, so 8 bits across them would be too coarse.
-    if (
-        isinstance(x, Unscaled)
-        and isinstance(x.build, PendingProduct)
-        and x.build.weights[0].size == 1
-    ):
-        low, high = np.clip(x.build.bounds, low, high).tolist()
-    low, high = min(low, 0), max(high, 0)
+    low, high = min(x.low, 0), max(x.high, 0)
     if not 1e-30 < (scale := float(high - low) / 255) < 1e30:
         raise ValueError("the file leaves its output in floating point; quantise that too")
     return Format(scale, -128 - round(low / scale))
