@@ -37,12 +37,12 @@ def quantize(
     model: Annotated[
         Path,
         typer.Argument(
-            help="An ONNX model, an int8 .tflite file, a SeeDot program or its folder, "
+            help="An ONNX model, a .tflite file, a SeeDot program or its folder, "
             "or a ProtoNN or Bonsai trainer's folder."
         ),
     ],
     calibrate: Annotated[
-        Path | None, typer.Option(help=f"{_DATA} It sets the scales. A .tflite file needs none.")
+        Path | None, typer.Option(help=f"{_DATA} It sets the scales. A quantised file needs none.")
     ] = None,
     test: Annotated[Path | None, typer.Option(help="Rows to score, in the same form.")] = None,
     label: Annotated[

@@ -226,6 +226,8 @@ class TreeReader(RunnableReader):
         if not isinstance(sums, LeafSums):
             raise ValueError("its output is neither a sum of its trees nor a label")
         notes += found.notes if found and not wants_scores else []
+        if found and wants_scores and any(isinstance(x, Ranked) for x in self._meanings.values()):
+            notes.append("the scores are the trees' sums, before the model's softmax or sigmoid")
         trees = [WeightedTree(*x) for x in sums.tables.items()]
         forest = Forest(trees, sums.base, found.labels if found and not wants_scores else ())
         return TreeModel(whole.inputs[0], forest, found)
