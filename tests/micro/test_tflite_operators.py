@@ -247,6 +247,24 @@ def test_dilation_spelt_as_moves(block, between, is_padded, tmp_path):
         assert [x.name for x in read_tflite(spelt, []).nodes] == ["CONV_2D"]
 
 
+@pytest.mark.parametrize("name", ["convolution", "depthwise"])
+@seeds(1, 12)
+def test_a_convolution_reads_past_a_pad(name, seed, tmp_path):
+    model = Model(seed)
+    first, widths = (
+        model.first([1, 6, 5, 4]),
+        np.pad(model.rng.integers(0, 2, (2, 2)), [(1, 1), (0, 0)]),
+    )
+    padded = model.like(first, widths.sum(axis=1) + model.shape(first))
+    model.node("PAD", [first, model.indices(widths)], padded)
+    path = model.save(
+        tmp_path / "m.tflite", first, [getattr(model, name)(padded) for _ in range(4)]
+    )
+    graph = read_tflite(path, [])
+    assert seed or any(x.inputs == graph.inputs for x in graph.nodes if x.name != "PAD")
+    check_c(path, target=("cortex-m4", "generic")[seed % 2]) if seed else check(path)
+
+
 def test_floating_point_between_integers(tmp_path):
     model = Model()
     first, last = model.tensor([256], 0.02, 5), model.tensor([256], 0.01, -3)

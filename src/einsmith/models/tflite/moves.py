@@ -96,7 +96,9 @@ def read_pad(use: OperatorUse) -> Operator:
     source, fill = use.input(0, INTEGERS), use.output.zero_point
     if use.has(2):
         fill = int(use.constant(2, source.dtype.name.upper()).flat[0])
-    result = _padded(use, source, _widths(use, 1, len(source.shape)), fill)
+    result = _padded(use, source, widths := _widths(use, 1, len(source.shape)), fill)
+    if fill == use.output.zero_point:
+        use.reading.padded[use.output] = source, widths
     use.gives(result.shape)
     return _ending_in(use, result)
 

@@ -1,5 +1,6 @@
 """Lowers TFLite's convolutions and matrix products."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -67,6 +68,29 @@ def read_dense(use: OperatorUse) -> Operator:
     return dense(rows, weights, bias, source, requantize, _has_wide_sums(use, source, requantize))
 
 
+def _with_padding_folded(use: OperatorUse, *axes: WindowAxis) -> Sequence[WindowAxis]:
+    """Has a convolution read past a PAD of its height and width, as PyTorch's models often have."""
+    if not (found := use.reading.padded.get(use.read[0])):
+        return axes
+    source, widths = found
+    if (
+        len(widths) != 4
+        or widths[::3].any()
+        or use.read[0].shape != (*(widths.sum(axis=1) + source.shape),)
+    ):
+        return axes
+    folded = [
+        axis._replace(extent=extent, padding=axis.padding + int(before))
+        for axis, extent, before in zip(axes, source.shape[1:3], widths[1:3, 0], strict=True)
+    ]
+    if not all(
+        x.padding < x.span(1) and (x.outputs - 1) * x.stride - x.padding < x.extent for x in folded
+    ):
+        return axes  # Some window would meet only padding.
+    use.read = [source]
+    return folded
+
+
 def read_convolution(use: OperatorUse) -> Operator:
     source, weights = use.images(), _weights(use, 4)
     weights = weights.swapaxes(0, 3) if use.kind == "DEPTHWISE_CONV_2D" else weights
@@ -76,6 +100,7 @@ def read_convolution(use: OperatorUse) -> Operator:
     use.gives((source.shape[0], y.outputs, x.outputs, len(weights)))
     bias, requantize = bias_of(use, 2, source, len(weights)), _requantize(use, source, len(weights))
     is_wide = _has_wide_sums(use, source, requantize)
+    y, x = _with_padding_folded(use, y, x)
     return Int8Convolution(y, x, groups, weights, bias, source.zero_point, requantize, is_wide)
 
 

@@ -106,6 +106,9 @@ class FileReading:
     assigned: dict[Hashable, Tensor | Dequantized] = field(default_factory=dict)
     state: dict[Hashable, State] = field(default_factory=dict)
     writers: dict[Tensor, Node] = field(default_factory=dict)  # They are in the order of running.
+    padded: dict[Tensor, tuple[Tensor, Array]] = field(
+        default_factory=dict
+    )  # These have zeros added.
     spread: dict[Tensor, Spread] = field(default_factory=dict)
 
     def levels(self, index: int) -> Tensor:
