@@ -28,7 +28,7 @@ from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.compilers import Compiler
 from einsmith.toolchain.cross import cross_compilers
 
-from .timings import TIMINGS
+from .timings import REFILL, TIMINGS
 
 FIRMWARE = Path(__file__).parent
 _STRICT = ("-std=c99", "-Wall", "-Wextra", "-Werror")
@@ -41,7 +41,7 @@ class Simulated(NamedTuple):
     flash_bytes: int
     static_bytes: int  # This counts only the model's own.
     stack_bytes: int
-    cycles: float  # This is a row's mean. It is an estimate but on an AVR, and 0 on a Cortex-M55.
+    cycles: float  # This is a row's mean. It is an estimate but on an AVR.
     profile: dict[str, float]  # These are the instructions of a row in each function.
 
     @property
@@ -131,20 +131,48 @@ def _sizes(sections: Sequence[ElfSection]) -> tuple[int, int]:
     return sum(len(x.content) for x in sections), sum(x.size for x in sections if x.is_writable)
 
 
-def _traced(log: Path, rows: int) -> dict[str, float]:
-    """Reads QEMU's log, which lists a block's instructions once, and then names it at each run."""
-    lengths, counts, pending = {}, Counter(), 0
-    with log.open() as lines:
-        for line in lines:
-            if line.startswith("Trace"):
-                if pending:
-                    lengths[line], pending = pending, 0
-                counts[line] += 1
-            pending += line.startswith(" ---- ")
-    profile = Counter()
-    for line, count in counts.items():
-        profile[line.rpartition("]")[2].strip()] += count * lengths[line] / rows
-    return {name: count for name, count in profile.items() if name != "reset"}
+class _Trace:
+    """Counts the basic blocks that a core runs."""
+
+    def __init__(self) -> None:
+        self._blocks: Counter[tuple[int, int]] = Counter()
+        self._jumps = self._next = 0
+
+    def add(self, _: Any, address: int, size: int, __: Any = None) -> None:
+        self._blocks[address, size] += 1
+        self._jumps += address != self._next
+        self._next = address + size
+
+    def read(self, log: Path, text: ElfSection) -> None:
+        """Reads QEMU's log, which lists a block's instructions once, and then names each run."""
+        blocks, addresses = {}, []
+        with log.open() as lines:
+            for line in lines:
+                if line.startswith(" ---- "):
+                    addresses.append(int(line.split()[1], 16))
+                elif line.startswith("Trace") and addresses:
+                    start, last = int(line.split("/")[1], 16), addresses[-1] - addresses[0]
+                    is_long = text.content[start + last - text.address + 1] >= 0xE8
+                    blocks[line] = start, last + 2 + 2 * is_long
+                    addresses = []
+                if line in blocks and not line.endswith(" reset\n"):
+                    self.add(None, *blocks[line])
+
+    def totals(self, core: str, image: bytes, rows: int) -> tuple[float, dict[str, float]]:
+        """Returns a row's cycles, and its instructions in each function."""
+        symbols = ELFFile(io.BytesIO(image)).get_section_by_name(".symtab").iter_symbols()
+        functions = (x for x in symbols if x["st_info"]["type"] == "STT_FUNC")
+        starts, text = sorted((x["st_value"] & ~1, x.name) for x in functions), _text(image)
+        cycles, profile = self._jumps * REFILL, Counter()
+        for (address, size), count in self._blocks.items():
+            each = TIMINGS[core](text.content[address - _FLASH : address - _FLASH + size])
+            cycles += count * sum(each)
+            profile[starts[bisect(starts, (address + 1,)) - 1][1]] += count * len(each) / rows
+        return cycles / rows, dict(profile)
+
+
+def _text(image: bytes) -> ElfSection:
+    return next(x for x in read_elf(image)[1] if x.address == _FLASH)
 
 
 def _in_qemu(image: bytes, inputs: Array, like_output: Array, counts: bool) -> Simulated:
@@ -156,10 +184,13 @@ def _in_qemu(image: bytes, inputs: Array, like_output: Array, counts: bool) -> S
         command = ["qemu-system-arm", *board, *tracing, "-kernel", "firmware"]
         subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=600)
         written = Path(folder, "results").read_bytes()
-        profile = _traced(Path(folder, "log"), len(inputs)) if counts else {}
+        trace = _Trace()
+        if counts:
+            trace.read(Path(folder, "log"), _text(image))
     outputs = np.frombuffer(written[:-4], like_output.dtype).reshape(len(inputs), -1)
     depth = int.from_bytes(written[-4:], "little")
-    return Simulated(outputs, *_sizes(read_elf(image)[1]), depth, 0, profile)
+    totals = trace.totals("cortex-m55", image, len(inputs))
+    return Simulated(outputs, *_sizes(read_elf(image)[1]), depth, *totals)
 
 
 class _Emulator:
@@ -170,7 +201,7 @@ class _Emulator:
         from unicorn import arm_const as arm
         from unicorn import riscv_const as riscv
 
-        self._image, self._timings, self._is_arm = image, TIMINGS[core], core != "rv32"
+        self._is_arm = core != "rv32"
         if self._is_arm:
             self.cpu = unicorn.Uc(
                 unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS
@@ -186,8 +217,12 @@ class _Emulator:
             self.cpu.mem_map(start, _REGION)
         for section in self.sections:
             self.cpu.mem_write(section.address, section.content)
-        self._blocks: Counter[tuple[int, int]] = Counter()
-        self._jumps = self._next = 0
+        self.trace = _Trace()
+
+    def start_counting(self) -> None:
+        from unicorn import UC_HOOK_BLOCK
+
+        self.cpu.hook_add(UC_HOOK_BLOCK, self.trace.add)
 
     def call(self, function: int, first: int, second: int) -> None:
         stop = _FLASH + _REGION - 4
@@ -195,28 +230,6 @@ class _Emulator:
         for register, value in zip(self._registers, values, strict=True):
             self.cpu.reg_write(register, value)
         self.cpu.emu_start(function, stop)
-
-    def start_counting(self) -> None:
-        from unicorn import UC_HOOK_BLOCK
-
-        def count(_: Any, address: int, size: int, __: Any) -> None:
-            self._blocks[address, size] += 1
-            self._jumps += address != self._next
-            self._next = address + size
-
-        self.cpu.hook_add(UC_HOOK_BLOCK, count)
-
-    def counted(self, rows: int) -> tuple[float, dict[str, float]]:
-        symbols = ELFFile(io.BytesIO(self._image)).get_section_by_name(".symtab").iter_symbols()
-        starts = sorted(
-            (x["st_value"] & ~1, x.name) for x in symbols if x["st_info"]["type"] == "STT_FUNC"
-        )
-        cycles, profile = self._jumps * self._timings.refill, Counter()
-        for (address, size), count in self._blocks.items():
-            each = self._timings.cycles_of(self.cpu.mem_read(address, size))
-            cycles += count * sum(each)
-            profile[starts[bisect(starts, (address + 1,)) - 1][1]] += count * len(each) / rows
-        return cycles / rows, dict(profile)
 
 
 def on_core(
@@ -234,7 +247,8 @@ def on_core(
         return _in_qemu(image, inputs, like_output, counts)
     in_place = _is_in_place(folder)
     entry, sources = ("locate", [FIRMWARE / "in_place.c"]) if in_place else ("model_run", [])
-    emulator = _Emulator(core, _image(folder, compiler, entry, [*sources, *flags]))
+    image = _image(folder, compiler, entry, [*sources, *flags])
+    emulator = _Emulator(core, image)
     cpu, run = emulator.cpu, emulator.entry
     given, taken = _RAM + _REGION // 2, _RAM + _REGION * 3 // 4
     if in_place:
@@ -251,4 +265,6 @@ def on_core(
         outputs.append(np.frombuffer(cpu.mem_read(taken, like_output.nbytes), like_output.dtype))
     depth = len(cpu.mem_read(_RAM + _REGION - len(paint), len(paint)).lstrip(paint[:1]))
     sizes = _sizes(emulator.sections)
-    return Simulated(np.array(outputs), *sizes, depth, *emulator.counted(len(inputs)))
+    return Simulated(
+        np.array(outputs), *sizes, depth, *emulator.trace.totals(core, image, len(inputs))
+    )

@@ -1,20 +1,16 @@
 """Counts the instructions of a basic block, and estimates its cycles with no wait states.
 
 The Cortex-M timings are from the instruction summaries in Arm's Technical Reference Manuals
-(DDI 0439 and DDI 0432). RISC-V has no standard ones, so these are lowRISC's for the Ibex core with
+(DDI 0439 and DDI 0432). The Cortex-M55's are a rougher model of its two beats a cycle.
+RISC-V has no standard ones, so these are lowRISC's for the Ibex core with
 its single-cycle multiplier.
 """
 
 import struct
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 _DIVISION = 7  # A Cortex-M4 takes 2 to 12 cycles.
-
-
-class CoreTimings(NamedTuple):
-    cycles_of: Callable[[bytes], list[int]]  # It gives the cycles of each instruction in a block.
-    refill: int  # A taken branch costs this many more.
+REFILL = 2  # A taken branch costs this many more. Arm gives 1 to 3.
 
 
 def _split(code: bytes, is_long: Callable[[int], bool]) -> Iterator[tuple[int, int | None]]:
@@ -35,6 +31,8 @@ def _thumb(code: bytes) -> Iterator[tuple[str, int]]:
                 yield "load" if first & 0x800 else "store", 1
             else:
                 yield "other", 0
+        elif first & 0xEC00 == 0xEC00:
+            yield "vector arithmetic" if first & 0x200 else "vector memory", 0
         elif first & 0xFE40 == 0xE800:
             yield "multiple", second.bit_count()
         elif first & 0xFE40 == 0xE840:
@@ -57,6 +55,16 @@ def _cortex_m4(code: bytes) -> list[int]:
     return cycles
 
 
+def _cortex_m55(code: bytes) -> list[int]:
+    """A vector takes 2 cycles, of which the second overlaps an instruction of another kind."""
+    cycles, before = [], ""
+    for kind, words in _thumb(code):
+        special = {"multiple": (words + 1) // 2, "divide": _DIVISION}
+        cycles.append(special.get(kind, 1) + (kind == before and kind.startswith("vector")))
+        before = kind
+    return cycles
+
+
 def _cortex_m0(code: bytes) -> list[int]:
     return [1 + words for _, words in _thumb(code)]
 
@@ -74,7 +82,8 @@ def _ibex(code: bytes) -> list[int]:
 
 
 TIMINGS = {
-    "cortex-m0": CoreTimings(_cortex_m0, 2),
-    "cortex-m4": CoreTimings(_cortex_m4, 2),
-    "rv32": CoreTimings(_ibex, 2),
+    "cortex-m0": _cortex_m0,
+    "cortex-m4": _cortex_m4,
+    "cortex-m55": _cortex_m55,
+    "rv32": _ibex,
 }

@@ -95,6 +95,16 @@ def quantize(
             "--in-place", help="Save RAM: keep the input and the output in the model's own memory."
         ),
     ] = False,
+    section: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The linker's section for that memory.")
+    ] = None,
+    arena: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Share that memory among the models given this name, such as shared_arena.",
+        ),
+    ] = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
@@ -120,6 +130,8 @@ def quantize(
         label=label,
         all_outputs=all_outputs,
         state=_pairs(state) if state else None,
+        section=section,
+        arena=arena,
     )
     paths = list(map(str, quantized.export(output, overwrite=overwrite)))
     answer(

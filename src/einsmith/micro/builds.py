@@ -8,6 +8,7 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.layers.extraction import with_kernels
+from einsmith.micro.layers.fitting import fitted
 from einsmith.micro.printing.package import model_header
 from einsmith.micro.printing.source import model_source
 from einsmith.micro.printing.unit import TranslationUnit
@@ -19,7 +20,7 @@ from einsmith.micro.scales.precision import Thrift
 from einsmith.micro.scales.quantization import Quantization
 from einsmith.models.graph import Graph
 from einsmith.models.tflite.functions import nearest
-from einsmith.toolchain.cross import cross_compilers, flash_bytes
+from einsmith.toolchain.cross import cross_compilers, measured
 from einsmith.toolchain.errors import BuildError
 
 
@@ -27,6 +28,7 @@ class Flash(NamedTuple):
     bytes: int
     compiler: str | None  # It measured them. With none, they are the constants' alone.
     problem: str = ""
+    stack_bytes: int | None = None  # The same compiler found this bound.
 
 
 class Build:
@@ -39,7 +41,7 @@ class Build:
 
     @cached_property
     def unit(self) -> TranslationUnit:
-        return TranslationUnit(self.program, self.options)
+        return TranslationUnit(fitted(self.program, self.options), self.options)
 
     def on_integers(self, inputs: Array, memory: Memory | None = None) -> Array:
         """Runs the NumPy reference implementation, which gives what the C does bit for bit.
@@ -87,11 +89,12 @@ class Build:
         problem = f"{name} is not installed"
         for compiler in cross_compilers(chip.gcc, chip.zig):
             try:
-                size = flash_bytes(compiler, self.files, chip.optimisation)
+                size, stack = measured(compiler, self.files, chip.optimisation, chip.unseen_stack)
             except BuildError as error:
                 problem = str(error)
             else:
-                return Flash(size, f"{'zig cc' if compiler.is_zig else name} {chip.optimisation}")
+                used = f"{'zig cc' if compiler.is_zig else name} {chip.optimisation}"
+                return Flash(size, used, stack_bytes=stack)
         return Flash(self.unit.constant_bytes, None, problem)
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -156,6 +157,22 @@ def _limit(name: str, value: Any, kind: Any) -> Any:
     return value
 
 
+def _check_placement(section: object, arena: object) -> None:
+    if section is not None and arena is not None:
+        raise ValueError(
+            "--section cannot place an arena that is shared: keep --arena, and define that array "
+            "in the section yourself"
+        )
+    if section is not None and not (
+        isinstance(section, str) and re.fullmatch(r"[A-Za-z_.][\w.]*", section, re.ASCII)
+    ):
+        raise ValueError(f"--section takes a name such as .dtcm_bss, not {section!r:.80}")
+    if arena is not None and not (
+        isinstance(arena, str) and re.fullmatch(r"[A-Za-z]\w*_arena", arena, re.ASCII)
+    ):
+        raise ValueError(f"--arena takes a C name that ends in _arena, not {arena!r:.80}")
+
+
 def quantize(
     model: PathName,
     *,
@@ -174,6 +191,8 @@ def quantize(
     label: str | int | Sequence[str | int] | None = None,
     all_outputs: bool = False,
     state: Mapping[str, str] | None = None,
+    section: str | None = None,
+    arena: str | None = None,
 ) -> QuantizedModel:
     """Compiles an ONNX or TFLite model, a SeeDot program, or a trainer's folder, to integer C.
 
@@ -187,7 +206,8 @@ def quantize(
     A file that is already quantised has its own scales, so it takes neither `calibrate` nor `bits`.
 
     `in_place` puts the input and the output in the model's own memory, where later layers reuse
-    their bytes.
+    their bytes. `section` names the linker's section for that memory. Models that are given one
+    `arena`, a name in C, share it instead.
 
     An ONNX model gives its label or its first output, or with `all_outputs`, every one. `state`
     maps each input that is state to the output that the next call takes. By default, names decide.
@@ -204,12 +224,13 @@ def quantize(
         raise ValueError("--scores replaces the label, and --all-outputs keeps it; choose one")
     check_name(name)
     ends = WantedEnds(bool(all_outputs), state)
-    options = CodeOptions(chip_named(target), name, bool(in_place))
     limits = BuildLimits(
         _limit("max_loss", max_loss, numbers.Real),
         _limit("ram", ram, numbers.Integral),
         _limit("flash", flash, numbers.Integral),
     )
+    _check_placement(section, arena)
+    options = CodeOptions(chip_named(target), name, bool(in_place), limits.ram, section, arena)
     linked = [Path(x) for x in ([link] if isinstance(link, str | os.PathLike) else link)]
     labels = [] if label is None else [str(x) for x in np.ravel(label)]
     inputs = _files_among(model, calibrate, test, *linked)

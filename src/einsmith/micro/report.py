@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from einsmith.micro.builds import Build, CalibratedBuild
+from einsmith.micro.cycles import estimated_cycles
+from einsmith.micro.layers.fitting import notes_on_fitting
 from einsmith.micro.losses import LayerLoss
 from einsmith.micro.printing.package import header_notes
-from einsmith.micro.program.arena import plan_arena
 from einsmith.micro.program.values import FlatArray
 
 FORMAT = 2
@@ -17,7 +18,12 @@ _UNO_FLASH, _UNO_RAM = 32_256, 2048
 
 def _port(buffer: FlatArray) -> dict[str, Any]:
     numbers = {"scale": buffer.scale, "zero_point": buffer.zero_point, "is_label": buffer.is_whole}
-    sizes = {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes}
+    sizes = {
+        "size": buffer.size,
+        "shape": [*buffer.shape] or [buffer.size],
+        "type": f"int{buffer.bits}_t",
+        "bytes": buffer.bytes,
+    }
     return {"name": buffer.name, **sizes, **numbers}
 
 
@@ -40,9 +46,11 @@ def report_on(
     losses: Sequence[LayerLoss],
     notes: list[str],
 ) -> dict[str, Any]:
-    unit, ram, (flash, compiler, problem) = build.unit, build.unit.ram_bytes, build.flash
+    unit, ram, (flash, compiler, problem, stack) = build.unit, build.unit.ram_bytes, build.flash
     total = ram if unit.in_place else ram + sum(x.bytes for x in unit.ports.values())
-    least = ram if unit.in_place else unit.state_bytes + plan_arena(build.program, True).bytes
+    in_place = build.options._replace(in_place=True, ram=None)
+    least = ram if unit.in_place else Build(build.program, in_place).unit.ram_bytes
+    notes += notes_on_fitting(build.program, unit.program)
     inputs, outputs = (list(map(_port, x.values())) for x in (unit.inputs, unit.outputs))
     notes += header_notes(unit.name)
     if not compiler:
@@ -70,6 +78,9 @@ def report_on(
         "flash_measured_by": compiler,
         "constant_bytes": unit.constant_bytes,
         "ram_bytes": ram,
+        "stack_bytes": stack,
+        "estimated_cycles": estimated_cycles(unit.program, unit.chip),
+        "cycles_estimated_for": unit.chip.cycles.core,
         "in_place": unit.in_place,
         "total_ram_bytes": total,
         "in_place_ram_bytes": least,
@@ -136,6 +147,11 @@ def report_text(report: dict[str, Any]) -> str:
         *_accuracy_lines(report["accuracy"]),
         ("flash", flash),
         *_ram_lines(report),
+        *([("stack", f"at most {report['stack_bytes']:,} bytes")] if compiler else []),
+        (
+            "cycles",
+            "about {estimated_cycles:,} on {cycles_estimated_for}, by estimate".format(**report),
+        ),
     ]
     if kept := report["state_bytes"]:
         lines.append(("state", f"{kept:,} of those bytes last until {report['name']}_reset()"))

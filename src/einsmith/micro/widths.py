@@ -38,7 +38,7 @@ class BuildLimits(NamedTuple):
         if self.ram is not None and (size := build.unit.ram_bytes) > self.ram:
             return f"--ram {self.ram} cannot be met: the model needs {size:,} bytes of RAM"
         if self.flash is not None:
-            size, compiler, problem = build.flash
+            size, compiler, problem, _ = build.flash
             if not compiler:
                 raise ValueError(f"--flash needs a compiler to measure the code, but {problem}")
             if size > self.flash:

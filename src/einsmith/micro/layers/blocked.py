@@ -23,7 +23,7 @@ class FilterBlocks(NamedTuple):
     """A run of equal blocks, which is one call of a microkernel."""
 
     rows: int
-    count: int
+    blocks: int
     starts: dict[str, int]  # This is where it starts in each table.
     first: int  # This is where it starts in an output pixel.
 
@@ -115,7 +115,11 @@ def blocked_kernel(layer: Int8Convolution, chip: Chip, pixels: int) -> LayerKern
     microkernel |= {"length": length, "epilogue": epilogue_of(layer), "filters": layer.filters}
     microkernel |= {"step": round_up(length, WORD) if step is None else step}
     facts = {"microkernel": microkernel, "runs": runs, "pixels": pixels}
-    facts |= {"is_gathered": is_gathered, "group_sizes": group_sizes}
+    facts |= {
+        "is_gathered": is_gathered,
+        "group_sizes": group_sizes,
+        "live": len(live) * layer.groups,
+    }
     lead = lead_of(y, x, layer.channels, layer.filters, gathered=pixels)
     if not is_gathered or layer.groups > 1:  # A tile's input is still read while it is written.
         lead += round_up(pixels * layer.filters, WORD)

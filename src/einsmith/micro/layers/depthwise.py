@@ -24,7 +24,10 @@ def _microkernel(layer: Int8Convolution, chip: Chip) -> tuple[str, int, dict[str
         weights = padded_to(_HALVES, taps, 0).reshape(-1, _HALVES, taps.shape[1]).swapaxes(1, 2)
         channels = padded_to(_HALVES, channel_constants(layer) * (1, 1, -1), 0)
         by_parity = channels.reshape(-1, _HALVES // 2, 2, 3).transpose(0, 2, 3, 1)
-        tables = {"weights": weights.astype(np.int8), "channels": by_parity.astype(np.int32)}
+        tables: dict[str, Array] = {
+            "weights": weights.astype(np.int8),
+            "channels": by_parity.astype(np.int32),
+        }
         return "filter_vectors", _HALVES, tables
     is_near = taps.shape[1] <= _MOST_TAPS and dsp.LANES * reach <= dsp.FARTHEST_OFFSET
     if chip.kernels == "dsp" and is_near:

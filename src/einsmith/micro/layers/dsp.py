@@ -64,6 +64,7 @@ def tiled_kernel(layer: Int8Convolution) -> LayerKernel:
     words, is_ragged = weights.shape[1], layer.channels % LANES > 0
     facts = {"epilogue": epilogue_of(layer), "words": words, "is_ragged": is_ragged, "skips": skips}
     facts |= {"unrolled": unrolled(words, 16), "tail_unrolled": unrolled(words, 4)}
+    facts |= {"live": layer.filters - int(is_constant.sum()) * skips}
     lead = lead_of(layer.y, layer.x, layer.channels, layer.filters, gathered=LANES)
     scratch = words * (2 * LANES + is_ragged)
     return LayerKernel("tiled", facts, {"stream": stream.astype(np.uint32)}, scratch, lead)

@@ -85,7 +85,7 @@ def _keep(steps: list[LoopStep], after: FlatArray, state: FlatArray) -> None:
 
 def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LoopProgram:
     check_work(graph)
-    inputs = [replace(_buffer(x), role="input") for x in graph.inputs]
+    inputs = [replace(_buffer(x), role="input", shape=x.shape) for x in graph.inputs]
     state = [replace(_buffer(x.before), role="state", values=x.initial) for x in graph.state]
     given = (*graph.inputs, *(x.before for x in graph.state))
     buffers = dict(zip(given, (*inputs, *state), strict=True))
@@ -125,7 +125,7 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LoopProgram:
         results.append(result)
     outputs, afters = results[: len(graph.outputs)], results[len(graph.outputs) :]
     for output, tensor in zip(outputs, graph.outputs, strict=True):
-        output.role, output.name = "output", tensor.name
+        output.role, output.name, output.shape = "output", tensor.name, tensor.shape
         output.scale, output.zero_point = tensor.scale, tensor.zero_point
     for after, kept in zip(afters, state, strict=True):
         if after is not kept:

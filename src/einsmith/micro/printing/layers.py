@@ -7,7 +7,7 @@ from typing import Any
 
 from einsmith.export.code import Code, listed
 from einsmith.ir.dtypes import Array
-from einsmith.micro.printing.unit import CTable, TranslationUnit
+from einsmith.micro.printing.unit import CTable, TranslationUnit, table_key
 from einsmith.micro.program.steps import KernelCall
 from einsmith.micro.program.values import FlatArray
 
@@ -18,7 +18,7 @@ def _shape(shape: tuple[int, ...]) -> str:
 
 def _elements(values: Array) -> Sequence[object]:
     numbers: list[int] = values.ravel().tolist()
-    return [f"0x{x:08x}" for x in numbers] if values.dtype.kind == "u" else numbers
+    return [f"0x{x:08x}" for x in numbers] if values.dtype == "uint32" else numbers
 
 
 class KernelPrinter:
@@ -28,6 +28,7 @@ class KernelPrinter:
         self.routines: list[str] = []
         self.functions: list[str] = []
         self._names: dict[str, str] = {}
+        self._table_names: dict[tuple[str, bytes], str] = {}
         self._counts: Counter[str] = Counter()
         self._calls = {call: self._printed(at, call) for at, call in enumerate(unit.calls)}
         self.text = ""
@@ -52,20 +53,24 @@ class KernelPrinter:
             self.routines.append(self.unit.render(f"layers/{template}.c", name=name, **facts))
         return name
 
-    def address(self, buffer: FlatArray) -> str:
-        return self.unit.name_of(buffer) if buffer.is_port else self.unit.address(buffer)
+    def address(self, buffer: FlatArray, offset: int) -> str:
+        start = self.unit.name_of(buffer) if buffer.is_port else self.unit.address(buffer)
+        return f"{start} + {offset}" if offset else start
 
     def _printed(self, at: int, call: KernelCall) -> tuple[str, list[str]]:
         """Prints a call's function and tables, and returns its name and arguments."""
         node, kernel, stem = call.node, call.kernel, call.node.name.lower()
         suffixes = {1: [""], 2: ["_a", "_b"]}.get(len(call.inputs))
         sources = [f"in{x}" for x in suffixes or range(len(call.inputs))]
-        pairs = zip(sources, call.inputs, strict=True)
-        given = {f"const int{y.bits}_t *{x}": self.address(y) for x, y in pairs}
-        given[f"int{call.output.bits}_t *out"] = self.address(call.output)
+        *offsets, start = call.offsets or [0] * (1 + len(sources))
+        parts = zip(sources, call.inputs, offsets, strict=True)
+        given = {f"const int{y.bits}_t *{x}": self.address(y, z) for x, y, z in parts}
+        given[f"int{call.output.bits}_t *out"] = self.address(call.output, start)
         for role, values in kernel.tables.items():
-            name = given[f"const {values.dtype}_t *{role}"] = f"layer{at}_{role}"
-            self.tables.append(CTable(f"{values.dtype}_t", name, _elements(values)))
+            if (key := table_key(values)) not in self._table_names:
+                self._table_names[key] = name = f"layer{at}_{role}"
+                self.tables.append(CTable(f"{values.dtype}_t", name, _elements(values)))
+            given[f"const {values.dtype}_t *{role}"] = self._table_names[key]
         if call.scratch:
             offset = self.unit.arena.offsets[call.scratch]
             given["uint32_t *scratch"] = f"&arena.words[{offset // 4}]"

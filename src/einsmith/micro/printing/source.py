@@ -151,8 +151,9 @@ def model_source(unit: TranslationUnit) -> str:
     if unit.state:
         writer.run.add(f"if (!state.is_set) {unit.name}_reset();")
     writer.steps(steps)
-    if unit.in_place and unit.widths[1:]:
-        writer.run.add("TAKE_TURN();")  # The caller, who writes the next input, takes a turn too.
+    # The caller, who writes the next input or runs another model, takes a turn too.
+    if (unit.in_place and unit.widths[1:]) or unit.options.arena:
+        writer.run.add("TAKE_TURN();")
     for name in sorted(unit.inputs.keys() - set(identifiers_in(str(writer.run)))):
         writer.run.add(f"(void){name};")
     unit.helpers |= {f"read{x.bits}" for x in unit.state.values() if x in unit.tables}

@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.export.code import listed
 from einsmith.export.files import render_in
 from einsmith.export.names import Names, check_name
-from einsmith.integers import round_up
+from einsmith.ir.dtypes import Array
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.program.arena import plan_arena
 from einsmith.micro.program.runs import sparse_tables
@@ -57,6 +57,11 @@ def int_type(bits: int) -> str:
     return f"int{bits}_t"
 
 
+def table_key(values: Array) -> tuple[str, bytes]:
+    """Kernels' tables are stored once for each key, so that a layer's patches share its weights."""
+    return values.dtype.name, values.tobytes()
+
+
 def numbered(stem: str, arrays: Sequence[FlatArray]) -> dict[str, FlatArray]:
     """Names one array "input", or several "input0", "input1" and so on."""
     return {f"{stem}{at}" if arrays[1:] else stem: x for at, x in enumerate(arrays)}
@@ -64,7 +69,8 @@ def numbered(stem: str, arrays: Sequence[FlatArray]) -> dict[str, FlatArray]:
 
 class TranslationUnit:
     def __init__(self, program: LoopProgram, options: CodeOptions) -> None:
-        self.program, (self.chip, self.name, self.in_place) = program, options
+        self.program, self.options, self.state_bytes = program, options, program.state_bytes
+        self.chip, self.name, self.in_place = options.chip, options.name, options.in_place
         self.inputs = numbered("input", program.inputs)
         self.outputs = numbered("output", program.outputs)
         self.ports = self.inputs | self.outputs
@@ -76,11 +82,13 @@ class TranslationUnit:
         # A state that starts with one value throughout needs no table.
         self.tables = [x for x in program.state if len({*np.ravel(x.values)}) > 1]
         self.tables += [x for x in program.buffers if x.role == "constant"]
-        self.tables += [
-            FlatArray(f"{call.place}'s {role}", x.size, "constant", bits=8 * x.itemsize)
-            for call in self.calls
+        self.tables += {
+            table_key(x): FlatArray(
+                f"{call.place}'s {role}", x.size, "constant", bits=8 * x.itemsize
+            )
+            for call in reversed(self.calls)
             for role, x in call.kernel.tables.items()
-        ]
+        }.values()
         self.helpers: set[str] = set()
         self.kernels: dict[DotHelper, int] = {}  # Each has the most products in one call.
         scratch = {x.scratch for x in self.calls}
@@ -92,7 +100,7 @@ class TranslationUnit:
         ]
         self._own = [*_RESERVED, *self.ports, *(f"{self.name}_{x}" for x in entries)]
         self._given: dict[object, str] = {x: name for name, x in self.ports.items()}
-        self.reserve(["state"] * bool(self.state))
+        self.reserve(["state"] * bool(self.state) + ([options.arena] if options.arena else []))
 
     def reserve(self, names: Iterable[str]) -> None:
         """Keeps names from the model's own tensors and functions. It comes before any is named."""
@@ -109,12 +117,6 @@ class TranslationUnit:
     def parameters(self, qualifier: str = "const ") -> list[str]:
         """Returns the parameters of `NAME_run`."""
         return [f"{qualifier * (x in self.inputs)}{self.name}_{x}_t *{x}" for x in self.ports]
-
-    @property
-    def state_bytes(self) -> int:
-        """Counts the state, and the flag that says it has been set, as C lays them out."""
-        widest = max((x.bits // 8 for x in self.state.values()), default=0)
-        return widest and round_up(sum(x.bytes for x in self.state.values()) + 1, widest)
 
     @property
     def ram_bytes(self) -> int:

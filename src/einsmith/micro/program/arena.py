@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from einsmith.integers import round_up
-from einsmith.micro.program.placement import WORD, Arena, ArenaBlock, packed
+from einsmith.micro.program.placement import WORD, Arena, ArenaBlock, Leads, least_bytes, packed
 from einsmith.micro.program.steps import (
     ArrayStore,
     Conditional,
@@ -94,7 +94,9 @@ def kernel_lead(call: KernelCall, source: FlatArray) -> int | None:
     """Returns how many bytes before an input a kernel's output must start, if they may overlap."""
     is_broadcast = isinstance(call.node.operator, Arithmetic) and source.size < call.output.size
     is_alike = source in call.inputs and source.bits == call.output.bits
-    return call.kernel.lead if is_alike and not is_broadcast else None
+    pairs = zip((*call.inputs, call.output), call.node.inputs + call.node.outputs, strict=True)
+    is_partial = bool(call.offsets) and any(x.size != y.size for x, y in pairs)
+    return call.kernel.lead if is_alike and not (is_broadcast or is_partial) else None
 
 
 def _leads(step: ArrayStore | KernelCall, source: FlatArray) -> range:
@@ -105,8 +107,10 @@ def _leads(step: ArrayStore | KernelCall, source: FlatArray) -> range:
     return range(round_up(lead_over(step, source) * source.bits // 8, WORD), step.buffer.bytes)
 
 
-def plan_arena(program: LoopProgram, in_place: bool) -> Arena:
-    """Plans the arena, which in place holds the inputs and the outputs too."""
+def _blocks(
+    program: LoopProgram, in_place: bool
+) -> tuple[list[Leaf | None], list[ArenaBlock], Leads]:
+    """Returns the steps in order, what the arena holds during them, and what may overlap."""
     ports = program.inputs + program.outputs
     order: list[Leaf | None] = []
     blocks = {x: _block(x, -1) for x in ports if in_place}
@@ -143,4 +147,16 @@ def plan_arena(program: LoopProgram, in_place: bool) -> Arena:
         for at, step, made in writes
         for source in spent(at, step, made)
     }
-    return packed(list(dict.fromkeys(blocks.values())), leads)
+    return order, list(dict.fromkeys(blocks.values())), leads
+
+
+def plan_arena(program: LoopProgram, in_place: bool) -> Arena:
+    """Plans the arena, which in place holds the inputs and the outputs too."""
+    return packed(*_blocks(program, in_place)[1:])
+
+
+def tensor_bytes(program: LoopProgram, in_place: bool, overlaps: bool) -> dict[Leaf, int]:
+    """Returns the least arena for each step, without its scratch memory."""
+    order, blocks, leads = _blocks(program, in_place)
+    sizes = least_bytes([x for x in blocks if not x.is_scratch], leads if overlaps else {})
+    return {step: sizes[at] for at, step in enumerate(order) if step}

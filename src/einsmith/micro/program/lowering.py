@@ -63,8 +63,11 @@ def check_work(graph: Graph) -> None:
 
 def lower(graph: Graph) -> LoopProgram:
     check_work(graph)
-    inputs = [FlatArray("input", x.size, "input") for x in graph.inputs]
-    outputs = [FlatArray("output", x.size, "output", is_whole=x.is_integer) for x in graph.outputs]
+    inputs = [FlatArray("input", x.size, "input", shape=x.shape) for x in graph.inputs]
+    outputs = [
+        FlatArray("output", x.size, "output", is_whole=x.is_integer, shape=x.shape)
+        for x in graph.outputs
+    ]
     state = [FlatArray(x.name, x.size, "state", initial) for x, _, initial in graph.state]
     program = LoopProgram(inputs, outputs, state)
     lowering = _GraphLowering(program.steps)

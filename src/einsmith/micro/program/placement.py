@@ -1,13 +1,14 @@
 """Packs buffers into one block of RAM, from when each is alive and which may overlap."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from einsmith.micro.program.values import FlatArray
 
 WORD = 4  # This is in bytes.
+_BREAKS, _WORTH_A_SEARCH = 6, 1024
 
 
 class Arena(NamedTuple):
@@ -97,8 +98,29 @@ _ORDERS: tuple[Callable[[ArenaBlock], tuple[int, ...]], ...] = (
 )
 
 
+def least_bytes(blocks: Sequence[ArenaBlock], leads: Leads) -> Counter[int]:
+    """Returns the bytes that each step needs, however the blocks are placed."""
+    alive, saved = Counter[int](), Counter[int]()
+    for block in blocks:
+        alive.update(dict.fromkeys(block.life, block.bytes))
+    for (made, source), lead in leads.items():
+        if lead and made is not source:
+            saved[source.last] = max(saved[source.last], min(made.bytes - lead[0], source.bytes))
+    return alive - saved
+
+
 def packed(blocks: Sequence[ArenaBlock], leads: Leads) -> Arena:
     """Returns the least of several packings. Overlaps can block a layout, so some have none."""
-    ways: list[tuple[Leads, bool]] = [({}, False), (leads, False), (leads, True)]
-    tries = (_placed(sorted(blocks, key=order), *way) for way in ways for order in _ORDERS)
-    return min(tries, key=lambda x: x.bytes)
+
+    def best(ways: Iterable[tuple[Leads, bool]]) -> Arena:
+        tries = (_placed(sorted(blocks, key=order), *way) for way in ways for order in _ORDERS)
+        return min(tries, key=lambda x: x.bytes)
+
+    found = best([({}, False), (leads, False), (leads, True)])
+    least = max(least_bytes(blocks, leads).values(), default=0)
+    # A chain of overlaps drifts down the arena, and one break in it may let it start again.
+    for broken in sorted(leads, key=lambda x: -x[0].bytes)[:_BREAKS]:
+        if found.bytes - least > max(_WORTH_A_SEARCH, least // 16):
+            fewer = {pair: lead for pair, lead in leads.items() if pair != broken}
+            found = min(found, best([(fewer, True)]), key=lambda x: x.bytes)
+    return found

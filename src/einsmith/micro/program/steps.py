@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from einsmith.integers import round_up
 from einsmith.micro.layers.kernels import LayerKernel
 from einsmith.micro.program.values import (
     ArrayLoad,
@@ -73,6 +74,8 @@ class KernelCall:
     inputs: tuple[FlatArray, ...]
     output: FlatArray
     scratch: FlatArray | None = None
+    # If it takes only parts of its inputs and its output, they start so many elements in.
+    offsets: tuple[int, ...] = ()
 
     @property
     def place(self) -> str:
@@ -94,6 +97,12 @@ class LoopProgram:
     def given(self) -> list[FlatArray]:
         """Returns all that has a value when a run starts."""
         return self.inputs + self.state
+
+    @property
+    def state_bytes(self) -> int:
+        """Counts the state, and the flag that says it has been set, as C lays them out."""
+        widest = max((x.bits // 8 for x in self.state), default=0)
+        return widest and round_up(sum(x.bytes for x in self.state) + 1, widest)
 
     @property
     def gives_labels(self) -> bool:

@@ -64,6 +64,7 @@ class FlatArray:
     bounds: Bounds = (0, 0)
     scale: float = 1.0
     zero_point: int = 0
+    shape: tuple[int, ...] = ()  # An input or an output has it, for the header.
 
     @property
     def head(self) -> "FlatArray":
