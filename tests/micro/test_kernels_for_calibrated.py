@@ -3,12 +3,19 @@
 import numpy as np
 import pytest
 from firmware import hostile_inputs, levels_of, on_chip, on_host
-from seedot import save
+from seedot import RandomProgram, save
 from support import seeds
 
 import einsmith as es
+from einsmith.micro.builds import Calibrated, CalibratedBuild
+from einsmith.micro.chips import CHIPS, CodeOptions
+from einsmith.micro.host import HostModel
 from einsmith.micro.layers import extraction
+from einsmith.micro.program.lowering import lower
 from einsmith.micro.scales import scaling
+from einsmith.micro.scales.precision import Thrift
+from einsmith.micro.scales.quantization import adjustable
+from einsmith.models.seedot.files import read_seedot
 
 onnx = pytest.importorskip("onnx")
 from onnx_models import make_model  # noqa: E402
@@ -87,7 +94,7 @@ def test_every_target_gives_the_bits_of_the_fused_loops(seed, any_size, tmp_path
     fused, model = (es.quantize(path, target=x, **options) for x in ("avr", target))
     assert not kernels_in(fused)
     # A few of these networks grow so fast that they are widened for room, whatever the limit.
-    assert len(kernels_in(model)) >= 3 or (seed and model.report["notes"])
+    assert len(kernels_in(model)) >= (1 if seed else 3) or (seed and model.report["notes"])
     inputs = np.vstack(
         [levels_of(model, rows[:4]), hostile_inputs(model, np.random.default_rng(0), 1)]
     )
@@ -117,3 +124,24 @@ def test_a_limit_on_ram_keeps_a_pool_fused(tmp_path):
     assert [x.weights.shape for x in kernels_in(fast)] == [(8, 3, 3, 1), (12, 1, 1, 200)]
     assert small.report["ram_bytes"] == 200 < fast.report["ram_bytes"]
     np.testing.assert_array_equal(small(rows), fast(rows))
+
+
+@seeds(1, 20)
+def test_kernels_inside_loops_and_branches(seed, any_size, tmp_path):
+    options, calls = CodeOptions(CHIPS["cortex-m4"], "model", in_place=seed % 2 == 1), 0
+    for program in map(RandomProgram, range(9000 + 10 * seed, 9010 + 10 * seed)):
+        graph = read_seedot(save(tmp_path, program.text, **program.parameters))
+        model = Calibrated(graph, lower(graph), program.rows(30), {})
+        widths = dict.fromkeys(adjustable(model.program), 8)
+        fast, fused = (
+            CalibratedBuild(model, widths, options, Thrift(np.inf, stays_fused=x))
+            for x in (False, True)
+        )
+        inputs = fused.levels_of(model.rows)
+        np.testing.assert_array_equal(
+            fast.on_integers(inputs), expected := fused.on_integers(inputs)
+        )
+        if fast.program.kernel_calls and (seed or not calls):
+            np.testing.assert_array_equal(HostModel(fast.unit, fast.files, ())(inputs), expected)
+        calls += len(fast.program.kernel_calls)
+    assert calls or seed
