@@ -2,35 +2,42 @@
 
 import subprocess
 
+import jinja2
 import numpy as np
 import pytest
 import simulators
+from numpy.lib.recfunctions import unstructured_to_structured
 
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Werror"]
 SANITISED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-DRIVER = """
+DRIVER = jinja2.Template("""
 #include <stdio.h>
 #include <string.h>
 #include "model.h"
 
+{% for x in inputs + outputs %}
+static model_{{ x }}_t {{ x }}[MODEL_{{ x | upper }}_SIZE];
+{% endfor %}
+
 int main(void) {
-    model_input_t input[MODEL_INPUT_SIZE];
-    model_output_t output[MODEL_OUTPUT_SIZE];
-    while (fread(input, sizeof input, 1, stdin)) {
-        model_run(input, output);
-#ifdef MODEL_IN_PLACE /* the other entry must agree, from what this one left of the input */
-        memcpy(model_input(), input, sizeof input);
+    while (1 {% for x in inputs %} && fread({{ x }}, sizeof {{ x }}, 1, stdin) {% endfor %}) {
+        model_run({{ (inputs + outputs) | join(", ") }});
+#if defined(MODEL_IN_PLACE) && !defined(MODEL_STATE_BYTES)
+        /* The other entry must agree, from what this one left of the input. */
+        {% for x in inputs %} memcpy(model_{{ x }}(), {{ x }}, sizeof {{ x }}); {% endfor %}
         model_run_in_place();
-        if (memcmp(model_output(), output, sizeof output)) return 1;
+        {% for x in outputs %}
+        if (memcmp(model_{{ x }}(), {{ x }}, sizeof {{ x }})) return 1;
+        {% endfor %}
 #endif
-        fwrite(output, sizeof output, 1, stdout);
+        {% for x in outputs %} fwrite({{ x }}, sizeof {{ x }}, 1, stdout); {% endfor %}
     }
     return 0;
 }
-"""
+""")
 
 
 def output_of(*command, **options):
@@ -58,13 +65,23 @@ def hostile_inputs(model, rng, count):
     return np.vstack(rows).astype(limits.dtype)
 
 
+def row_type(model, role):
+    """Returns a record that holds each input, or each output, under its name in the C."""
+    ports = model.report[f"{role}s"]
+    names = [f"{role}{at}" for at in range(len(ports))] if ports[1:] else [role]
+    return np.dtype([(x, y["type"][:-2], (y["size"],)) for x, y in zip(names, ports, strict=True)])
+
+
 def on_host(model, folder, inputs, compiler="gcc", flags=SANITISED):
-    (folder / "driver.c").write_text(DRIVER)
+    """A row holds all the inputs end to end, or all the outputs."""
+    given, made = row_type(model, "input"), row_type(model, "output")
+    (folder / "driver.c").write_text(DRIVER.render(inputs=given.names, outputs=made.names))
     output_of(
         compiler, *STRICT, *flags, folder / "driver.c", folder / "model.c", "-o", folder / "run"
     )
-    outputs = output_of(folder / "run", input=inputs.tobytes())
-    return np.frombuffer(outputs, type_of(model, "output")).reshape(len(inputs), -1)
+    rows = unstructured_to_structured(inputs.reshape(len(inputs), -1), given)
+    outputs = np.frombuffer(output_of(folder / "run", input=rows.tobytes()), made)
+    return np.hstack([outputs[x] for x in made.names])
 
 
 def needs_simulator(target):

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from hosted import on_host
+from firmware import on_host
 from support import invoke, shared_file
 
 import einsmith as es

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from firmware import STRICT, output_of
-from hosted import on_host
+from firmware import STRICT, on_host, output_of
 
 from einsmith.micro.builds import Build
 from einsmith.micro.chips import CHIPS, CodeOptions

@@ -4,8 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from firmware import on_chip
-from hosted import on_host
+from firmware import on_chip, on_host
 from support import seeds, shared_file
 from tflite_models import OTHERS, PRODUCTS, Model, reference, schema
 
