@@ -29,6 +29,8 @@ from einsmith.targets.cpu.target import CpuTarget
 
 # A reduction is cut finely where that is cheap, since the code may meet many more threads.
 _MOST_PARTS, _MOST_PARTS_BYTES = 256, 64 << 10
+# Loops may be 10% slower than a kernel. The model is a little harder on them than timings are.
+_WORTH_OF_BREVITY = 1.15
 
 
 def drive(interface: Interface, threads: int, numbers: Iterator[int]) -> Driver:
@@ -59,7 +61,7 @@ def _is_as_fast(workload: Workload, short: CpuTarget, usual: CpuTarget, policy: 
         sum(x.schedule.cycles * n for x, n in steps_in(plan.root) if isinstance(x, Launch))
         for plan in plans
     ]
-    return plans[0].route == "nest" and cycles[0] <= cycles[1]
+    return plans[0].route == "nest" and cycles[0] <= _WORTH_OF_BREVITY * cycles[1]
 
 
 def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:

@@ -220,6 +220,12 @@ class NestCosts(NamedTuple):
     loop_cycles: float = 3
     stage_cycles: float = 10
     overlap_cycles: float = 120  # The core looks far enough ahead to overlap shorter chains.
+    complex_product_factor: float = 2.5  # It takes two multiply-adds, and some shuffles.
+    # The rest are for a product that does not fit in L2.
+    unfetched_share: float = 0.3  # This much more of its traffic shows than in the GEMM kernel.
+    unblocked_factor: float = 1.25  # Operands that are not packed collide in the caches.
+    copying_factor: float = 1.5  # These two weigh the traffic of packing, which nothing hides.
+    transposing_factor: float = 1.8
 
 
 class PadCosts(NamedTuple):

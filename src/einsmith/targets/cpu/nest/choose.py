@@ -13,10 +13,12 @@ from einsmith.ir.sizes import Size
 from einsmith.planning.rewriting import Indices, map_accesses, substituted, tightened
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.nest.merging import with_merged_indices
+from einsmith.targets.cpu.nest.products import are_products, blocked_products
 from einsmith.targets.cpu.nest.registers import Pack, StageChoice, best_registers
 from einsmith.targets.cpu.nest.schedule import NestSchedule
 from einsmith.targets.cpu.nest.stages import MOST_VALUES, Stage, stages_of
 from einsmith.targets.cpu.nest.tiles import NestTiling, whole_access, with_blocks, with_dimension
+from einsmith.targets.cpu.nest.traffic import memory_cycles
 from einsmith.targets.cpu.nest.values import Load, Value, Values, Write
 from einsmith.targets.cpu.schedule import make_estimate
 from einsmith.targets.cpu.source import can_read
@@ -63,7 +65,17 @@ def _candidates(
     if is_light or min(x.tiling.own_bytes for x in found) > machine.l2_bytes // 2:
         found += chooser.schedules(inf)
     found = list(filter(_has_few_parts, found))
+    if blocked := list(chooser.product_schedules()):
+        factor, vectors = machine.costs.nest.unblocked_factor, set(map(_vector_of, blocked))
+        found = [
+            replace(x, cycles=x.cycles * factor) if _vector_of(x) in vectors else x for x in found
+        ]
+        found += blocked
     return sorted(found, key=lambda x: x.cycles)
+
+
+def _vector_of(schedule: NestSchedule) -> str | None:
+    return next((x.vector for x in schedule.tiling.stages if x.reductions), None)
 
 
 def _has_few_parts(schedule: NestSchedule) -> bool:
@@ -86,6 +98,7 @@ class _Chooser:
         merged = with_merged_indices(statements, sizes, layouts, self._lanes)
         self._nest, self._values = replace(nest, results=merged), Values(sizes, layouts)
         self._tried: list[list[Stage]] = []
+        self._has_products = are_products(merged, sizes) and not nest.local
 
     def _simplified(self, statement: Statement) -> Statement:
         """Drops the indices that have one value, and the bounds that are never met."""
@@ -129,6 +142,20 @@ class _Chooser:
                     blocked = with_blocks(_across(tiling, across), self._machine, pieces, across)
                     if blocked.own_bytes <= _MOST_OWN_BYTES:
                         yield self._scheduled(*_without_uncut(whole, blocked, across))
+
+    def product_schedules(self) -> Iterator[NestSchedule]:
+        """One product that stays in L2 has no use for blocks."""
+        statements, machine = self._nest.statements, self._machine
+        size = sum(map(self._touched_bytes, self._layouts)) if self._has_products else 0
+        if not size or (size <= machine.l2_bytes // 2 and len(statements) == 1):
+            return
+        points = sum(prod(self._sizes[x] for x in y.terms[0].indices) for y in statements)
+        threads = threads_for(machine.costs, points / self._lanes, self._threads)
+        for tiling in blocked_products(statements, self._values, machine, self._lanes, threads):
+            if tiling.own_bytes <= _MOST_OWN_BYTES:
+                choices = [best_registers(tiling, x, machine, None, set()) for x in tiling.stages]
+                stages = tuple(x.stage for x in choices)
+                yield self._estimated(replace(tiling, stages=stages), choices)
 
     def _rough_cycles(self, tiling: NestTiling) -> float:
         points = (
@@ -226,13 +253,16 @@ class _Chooser:
             n * (costs.memory.write_factor if x in written else 1) for x, n in sizes.items()
         )
         memory = traffic / machine.level_holding(sum(sizes.values())).bytes_per_cycle
-        spilling = 0.0
-        if tiling.own_bytes > machine.l1_bytes:
+        waiting, footprint = 0.0, sum(sizes.values())
+        if self._has_products and footprint > machine.l2_bytes:
+            # Nothing prefetches for a nest, so short runs and further passes hardly overlap.
+            passes = sum(memory_cycles(tiling, x, machine, footprint) for x in tiling.stages)
+            waiting = max(0, passes - memory) + costs.nest.unfetched_share * min(memory, work)
+        elif tiling.own_bytes > machine.l1_bytes:
             level = machine.level_holding(int(tiling.own_bytes))
-            spilling = 2 * int(tiling.own_bytes) * tiling.tiles / level.bytes_per_cycle
-        estimate = make_estimate(
-            costs, work + once * is_whole, spilling / 2, memory + spilling / 2, traffic
-        )
+            waiting = int(tiling.own_bytes) * tiling.tiles / level.bytes_per_cycle
+            memory += waiting
+        estimate = make_estimate(costs, work + once * is_whole, waiting, memory, traffic)
         threads = min(threads_for(costs, estimate.cycles, self._threads), tiling.tiles)
         tasks = min(tiling.tiles, threads * _TASKS_PER_THREAD if threads > 1 else 1)
         part_bytes = sum(int(self._layouts[x].bytes) for x in tiling.in_parts)

@@ -97,7 +97,7 @@ class StageLoops:
 
     def nodes(self) -> list[Node]:
         if not self._printing.absence and (copy := transposition_of(self._tiling, self._stage)):
-            return [self._transposed(copy)]
+            return self._transposed(copy, Scope(self._stage))
         scope = Scope(self._stage)
         for index in self._stage.indices:
             if whole := self._without_loop(index, scope):
@@ -107,21 +107,31 @@ class StageLoops:
         tested = [x for x in loops[:-1] if x in self._interiors and x != self._stage.vector]
         return self._kept(loops, tested, scope)
 
-    def _transposed(self, copy: Transposition) -> str:
-        stage, (first, end, _) = self._stage, self._limits(self._stage.vector or "")
-        start = Affine.of(grouped(first)) if isinstance(first, str) else Affine()
-        scope = Scope(stage, {x: start if x == stage.vector else Affine() for x in stage.kept})
-        arrays, itemsize = self._tiling.arrays, copy.own.dtype.itemsize
-        along = copy.other.indices.index(stage.vector or "")
-        pitch = min(
-            x for at, x in enumerate(arrays[copy.own.tensor].layout.strides) if x and at != along
+    def _transposed(self, copy: Transposition, scope: Scope) -> list[Node]:
+        stage, vector = self._stage, self._stage.vector or ""
+        inner = vector, *copy.columns
+        if outer := [x for x in stage.kept if x not in (*inner, *scope.places)]:
+            if whole := self._without_loop(outer[0], scope):
+                return self._transposed(copy, whole)
+            return self._loop(outer[0], scope, False, lambda x: self._transposed(copy, x))
+        places, counts = dict(scope.places), []
+        for index in inner:
+            first, end, multiple = self._limits(index)
+            places[index] = Affine.of(grouped(first)) if isinstance(first, str) else Affine()
+            length = self._tiling.length(stage, index)
+            is_fixed = multiple in (None, length) and not isinstance(
+                self._tiling.sizes[index], Size
+            )
+            counts.append(str(length) if is_fixed else sum_text([(str(end), 1), (str(first), -1)]))
+        rows, *lengths = counts
+        columns = " * ".join(map(grouped, lengths)) if lengths[1:] else lengths[0]
+        pitch, step = (
+            (step_of(self._tiling, access, index) or 0) // access.dtype.itemsize
+            for access, index in ((copy.own, copy.columns[0]), (copy.other, vector))
         )
-        step = arrays[copy.other.tensor].layout.strides[along]
-        own, other = (self._addresser.address(x, scope) for x in (copy.own, copy.other))
-        rows = sum_text([(str(end), 1), (str(first), -1)])
+        own, other = (self._addresser.address(x, Scope(stage, places)) for x in copy[:2])
         function = "pack_rows" if copy.own == stage.roots[0].access else "unpack_rows"
-        arguments = own, pitch // itemsize, other, step // itemsize, rows, copy.columns
-        return f"{function}({', '.join(map(str, arguments))});"
+        return [f"{function}({own}, {pitch}, {other}, {step}, {rows}, {columns});"]
 
     def _values_to_name(self) -> set[Value]:
         stage, named = self._stage, set()
@@ -311,12 +321,22 @@ class StageLoops:
             elif isinstance(value, Write):
                 text = self._text(value.arguments[0], scope)
                 join = value.join and _JOINS[value.join]
-                *heads, line = self._addresser.write(value.access, text, join, scope)
+                whole = text if join else self._with_earlier_blocks(value, text, scope)
+                *heads, line = self._addresser.write(value.access, whole, join, scope)
                 nodes.append(_inside([*self._each(value.indices, scope), *heads], line))
                 scope.names[value] = text
             else:
                 nodes += self._defined(value, self._text(value, scope), scope)
         return nodes
+
+    def _with_earlier_blocks(self, write: Write, text: str, scope: Scope) -> str:
+        """Each block of a sum but the first adds to the result."""
+        shares = (y.dimension for x, y in self._stage.shares.items() if x not in write.indices)
+        starts = [self._printing.starts[x] for x in shares if self._tiling.dimensions[x].is_serial]
+        if not starts:
+            return text
+        earlier = self._addresser.read(write.access, scope)
+        return f"{' || '.join(starts)} ? {earlier} + {text} : {text}"
 
     def _each(self, indices: Iterable[str], scope: Scope) -> list[str]:
         return ["EACH({}, {})".format(*x) for x in self._unrolled(indices, scope)]
@@ -367,6 +387,7 @@ class StageLoops:
                 nodes.append(f"{kind} {name} = {start};")
         loops = [x for x in over if x not in scope.places]
         loops.sort(key=lambda x: (x == vector, -self._tiling.spacing.get(x, 0)))
+        loops = [x for x in stage.summed if x in loops] or loops
 
         def inner(loops: list[str], scope: Scope) -> list[Node]:
             nodes = self._definitions([x.arguments[0] for x in group], scope)
@@ -404,6 +425,15 @@ class StageLoops:
         function = "add_to_log_sum" if value.operator == "logsumexp" else _JOINS[value.operator]
         line = f"{running} = {function}({running}, {text});"
         line = f"{running} += {text};" if value.operator == "sum" else line
+        if (
+            self._stage.summed
+            and not (self._is_real or self._printing.absence)
+            and is_product(value)
+        ):
+            loads = value.arguments[0].arguments
+            vector_first = sorted(loads, key=lambda x: self._stage.vector not in x.indices)
+            factors = ", ".join(self._text(x, scope) for x in vector_first)
+            line = f"{running} = multiply_add({factors}, {running});"
         # The innermost copies' operands wait in registers, so those should be the fewest.
         copies = sorted(self._unrolled(value.indices, scope), key=lambda x: -x[1])
         return _inside(["EACH({}, {})".format(*x) for x in copies], line)

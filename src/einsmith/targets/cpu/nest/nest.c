@@ -117,7 +117,9 @@ INLINE void pack_rows(scalar *tile, int64_t pitch, const scalar *from, int64_t s
             const int64_t column = smaller(next, columns - count);
             vec own[PER_LANE128];
             gather_transposed(SUM_TYPE, (const char *)(from + column), offsets, count, own);
-            EACH(at, count) write_vector(tile + (column + at) * pitch + row, own[at]);
+            EACH(at, PER_LANE128) {
+                if (at < count) write_vector(tile + (column + at) * pitch + row, own[at]);
+            }
         }
     }
 }
@@ -131,7 +133,9 @@ INLINE void unpack_rows(const scalar *tile, int64_t pitch, scalar *to, int64_t s
         for (int64_t next = 0; next < columns; next += count) {
             const int64_t column = smaller(next, columns - count);
             vec own[PER_LANE128] = {{0}};
-            EACH(at, count) own[at] = read_vector(tile + (column + at) * pitch + row);
+            EACH(at, PER_LANE128) {
+                if (at < count) own[at] = read_vector(tile + (column + at) * pitch + row);
+            }
             scatter_transposed((char *)(to + column), offsets, count, own);
         }
     }

@@ -204,14 +204,18 @@ class _TileLoop:
             if isinstance(x.extent, Size)
             else ceil_div(x.extent, x.block)
             for x in tiling.dimensions
+            if not x.is_serial
         ]
         each_thread, each_task, each_tile = list[Node](), list[Node](), list[Node]()
-        for at, (start, x) in enumerate(zip(self._starts, tiling.dimensions, strict=True)):
+        for at, (start, x) in enumerate(
+            zip(self._starts[: len(counts)], tiling.dimensions, strict=False)
+        ):
             inner = prod(counts[at + 1 :])
             number = "tile" if inner == 1 else f"tile / {_factor(inner)}"
             number += f" % {counts[at]}" * (prod(counts[:at]) != 1)
             value = "0" if counts[at] == 1 else number + f" * {x.block}" * (x.block > 1)
             each_tile.append(f"const int64_t {start} = {value};")
+        each_block = list[Node]()
         for stage in tiling.stages:
             loops = StageLoops(stage, self._printing).nodes()
             loops = (
@@ -224,11 +228,14 @@ class _TileLoop:
             if last >= 0 and period != 1:
                 loops = [Block(f"if (tile == first_tile || tile % {_factor(period)} == 0)", loops)]
             is_shared = any(not tiling.arrays[x.access.tensor].is_own for x in stage.writes)
-            is_before = last < 0 and tiling.dimensions
+            is_before = last < 0 and counts
             place = each_tile if not is_before else each_task if is_shared else each_thread
+            if last >= len(counts):
+                each_tile += [] if each_block else [self._serial_loops(each_block)]
+                place = each_block
             names = ", ".join(self._pointers[x.access.tensor] for x in stage.writes)
             place += [f"/* This writes {names}. */"] * (len(tiling.stages) > 1) + loops
-        if tiling.dimensions:
+        if counts:
             tiles = prod(counts)
             bits = min(round(work).bit_length(), 30)
             each_tile.append(f"if (should_stop(self, 1 << {bits})) return;")
@@ -238,6 +245,13 @@ class _TileLoop:
         body = [*each_thread, Block("for (int64_t task; self->claim(self, &task);)", each_tile)]
         conditions: list[Node] = [f"const bool {y} = {x};" for x, y in self._conditions.items()]
         return _without_unused([*conditions, *body])
+
+    def _serial_loops(self, body: list[Node]) -> Node:
+        pairs = zip(self._starts, self._tiling.dimensions, strict=True)
+        for start, x in reversed([pair for pair in pairs if pair[1].is_serial]):
+            head = f"for (int64_t {start} = 0; {start} < {x.extent}; {start} += {x.block})"
+            body = [Block(head, body)]
+        return body[0]
 
     def _find_absent(self) -> None:
         """Names the condition under which each value is absent, as `planning/absence.py` has it."""

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from math import inf, prod
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
@@ -14,6 +14,7 @@ from einsmith.planning.view import index_strides
 from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.nest.stages import Stage
 from einsmith.targets.cpu.nest.tiles import NestTiling, transposition_of
+from einsmith.targets.cpu.nest.traffic import runs_of
 from einsmith.targets.cpu.nest.values import (
     Accumulation,
     Application,
@@ -39,6 +40,8 @@ _MOST_GATHERS = 16
 _LONG_CHAIN_CYCLES = 24
 _WORTH_A_COPY = 1.003  # Unrolling must repay its code.
 _MOST_VECTORS_TRIED = 6
+_USUAL_ROWS = 6
+_WAY_BYTES = 4096  # Lines that are so far apart share a set of L1.
 
 Copies = dict[str, int]
 Pack = tuple[str, int]  # A thread copies this tensor, with that axis innermost.
@@ -54,9 +57,15 @@ def best_registers(
     tiling: NestTiling, stage: Stage, machine: Machine, vector: str | None, packable: set[str]
 ) -> StageChoice:
     """Tries every index for the vectors, unless one is given."""
-    if transposition_of(tiling, stage):
-        vectors = prod(tiling.length(stage, x) for x in stage.kept) / tiling.lanes
-        return StageChoice(vectors * _transposing_cycles(machine), stage)
+    if stage.summed:
+        return _Turns(tiling, stage, stage, machine, packable).best()
+    for index in [stage.vector] if stage.vector else stage.kept * stage.is_copy:
+        if transposition_of(tiling, own := replace(stage, vector=index, copies={})):
+            vectors = prod(
+                ceil_div(tiling.length(stage, x), tiling.lanes if x == index else 1)
+                for x in stage.kept
+            )
+            return StageChoice(vectors * _transposing_cycles(machine), own)
     spacing = tiling.spacing
     natural = sorted(stage.kept, key=lambda x: -spacing.get(x, 0))
     indices = [x for x in stage.indices if tiling.length(stage, x) > 1]
@@ -139,7 +148,7 @@ class _Turns:
             elif isinstance(value, Load) and user:
                 around = user.indices.union(user.over if isinstance(user, Accumulation) else ())
                 self._add_load(value.access, path, inside, around, packable)
-        self._fixed = self._unrolled_reductions(graph)
+        self._fixed = {} if stage.summed else self._unrolled_reductions(graph)
         self._chains = self._longest_chains(graph)
         computing = sum(not x.is_copy for x in tiling.stages)
         self._most_code = min(_MOST_CODE_CYCLES, _MOST_CODE_CYCLES_IN_ALL / max(1, computing))
@@ -180,6 +189,11 @@ class _Turns:
         inside, each = (*path, value.loop), self._costs.operation_cycles / 2
         if value.operator != "sum":
             each = self._operation_cycles("exp" if value.operator == "logsumexp" else "max") + 1
+        if value.operator == "sum" and is_product(value) and self._stage.summed:
+            is_complex = self._stage.roots[0].access.dtype.kind == "c"
+            parts = self._costs.complex_product_factor if is_complex else 1
+            each = parts / self._machine.costs.core.multiply_adds_per_cycle
+            each -= self._value_cycles(value.arguments[0])
         self._arithmetic[inside, value.indices.union(value.over)] += each
         self._sums[inside][value.indices] += 1
         self._products.update([inside] * is_product(value))
@@ -204,12 +218,17 @@ class _Turns:
         indices, step = frozenset(access.indices), step_of(tiling, access, vector)
         plain = _Move(inside, indices, around, costs.load_cycles)
         size = tiling.bytes_of(self._stage, access)
+        if self._stage.summed and not step:
+            far_cycles = costs.loaded_lane_cycles * (not self._stays_in_l1(access))
+            self._moves[plain._replace(far_cycles=far_cycles)] += 1
+            return
         if size > self._machine.l1_bytes and around - indices:
             level = self._machine.level_holding(size)
             each = access.dtype.itemsize * (tiling.lanes if step else 1)
             plain = plain._replace(far_cycles=each / level.bytes_per_cycle * _WAITED_SHARE)
         restart = 0.0
-        if size > self._machine.l1_bytes and step:
+        is_panel = self._stage.summed and access.tensor in tiling.packed
+        if size > self._machine.l1_bytes and step and not is_panel:
             level = self._machine.level_holding(
                 size if around - indices else int(tiling.layouts[access.tensor].bytes)
             )
@@ -224,6 +243,16 @@ class _Turns:
             return
         apart = _Move(path, indices, indices, costs.loaded_lane_cycles * tiling.lanes)
         self._add_apart(access, apart, plain, packable)
+
+    def _stays_in_l1(self, access: Access) -> bool:
+        """Whether a microkernel's rows of A do. Steps of a power of two use few of the sets."""
+        tiling, stage = self._tiling, self._stage
+        rows = [x for x in stage.kept if x in access.indices and self._units[x] > 1][-1:]
+        lengths = {x: self._units[x] for x in access.indices if x not in stage.kept}
+        steps = [abs(step_of(tiling, access, x) or 0) for x in lengths]
+        count, run = runs_of(tiling, access, lengths | dict.fromkeys(rows, _USUAL_ROWS))
+        crowding = gcd(min(steps, default=0), _WAY_BYTES) // LINE_BYTES
+        return count * run * max(1, crowding) <= self._machine.l1_bytes * 5 // 8
 
     def _add_write(self, write: Write, path: Path, packable: set[str]) -> None:
         access, costs = write.access, self._costs
@@ -289,7 +318,7 @@ class _Turns:
 
     def best(self) -> StageChoice:
         """Starts from the best pair of a vector's and another index's copies, and then descends."""
-        vector, free = self._stage.vector, [*self._stage.kept]
+        vector, free = self._stage.vector, [*self._stage.kept[:: -1 if self._stage.summed else 1]]
         free = [x for x in free if x == vector or self._may_unroll(x)]
         free += [vector] if vector and vector not in (*free, *self._fixed) else []
         looping = {x: y for x, y in self._fixed.items() if x == vector or y <= 4}
@@ -323,7 +352,7 @@ class _Turns:
         others = prod(self._units[x] for x in stage.kept if x != index)
         lacking = [x.access for x in self._loads if index not in x.indices]
         is_reused = any(tiling.bytes_of(stage, x) > self._machine.l1_bytes // 8 for x in lacking)
-        return index not in stage.shares or is_reused or others < _COPIES[-1]
+        return index not in stage.shares or is_reused or bool(stage.summed) or others < _COPIES[-1]
 
     def _options(self, index: str) -> set[int]:
         units = self._units[index]
@@ -388,14 +417,15 @@ class _Turns:
             if path:
                 cycles = self._with_stalls(path, copies, cycles, rounds, turns)
             if loops and (not path or loops[-1] in path[-1][0]):
-                cycles += rounds * (costs.turn_cycles + costs.loop_cycles / turns[loops[-1]])
+                turn = costs.turn_cycles / (2 if path and self._stage.summed else 1)
+                cycles += rounds * (turn + costs.loop_cycles / turns[loops[-1]])
             total += cycles
         unrolled = prod(n for x, n in copies.items() if x not in self._fixed)
         ragged = sum(bool(units[x] % n) for x, n in copies.items())
         total *= 1 + sum(
             self._leftover(x, n) * min(n - 1, 2) for x, n in copies.items() if self._sums
         )
-        total *= _WORTH_A_COPY ** (unrolled + 8 * ragged)
+        total *= _WORTH_A_COPY ** (ragged if self._stage.summed else unrolled + 8 * ragged)
         total *= max(1, code * (1 + ragged / 2) / self._most_code)
         return total, copies, frozenset(packs)
 
@@ -421,7 +451,10 @@ class _Turns:
         chain = steps * prod([turns[x] for x in over]) * self._machine.costs.core.latency_cycles
         waiting = rounds * steps * self._machine.costs.core.latency_cycles * _SLACK
         waiting *= min(1, chain / self._costs.overlap_cycles)
-        spilled = max(0, sums - self._machine.isa.accumulators) * self._costs.spill_cycles
+        # A complex product also keeps each operand with its parts exchanged.
+        is_complex = path in self._products and self._stage.roots[0].access.dtype.kind == "c"
+        room = self._machine.isa.accumulators * (2 if is_complex else 3) // 3
+        spilled = max(0, sums - room) * self._costs.spill_cycles
         held = min(
             [copies.get(x, 1) for y in self._sums[path] for x in y if copies.get(x, 1) > 1] or [0]
         )

@@ -47,6 +47,8 @@ class Stage:
     vector: str | None = None
     copies: dict[str, int] = field(default_factory=dict)  # A turn takes so many values or vectors.
     is_interleaved: bool = False  # Its copies are long chains, which should run side by side.
+    # A microkernel's loops over K come in this order. Its other loops and its vectors are settled.
+    summed: tuple[str, ...] = ()
 
     @property
     def is_copy(self) -> bool:
@@ -80,7 +82,9 @@ class Stage:
 
     @cached_property
     def indices(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self.kept, *(x for y in self.reductions for x in y.over)]))
+        return tuple(
+            dict.fromkeys([*self.kept, *self.summed, *(x for y in self.reductions for x in y.over)])
+        )
 
 
 def stages_of(nest: Nest, values: Values, most_repeats: float) -> list[Stage]:

@@ -13,7 +13,7 @@ from einsmith.ir.layouts import Layout, Layouts, dense_strides
 from einsmith.ir.sizes import Size
 from einsmith.planning.groups import is_plain
 from einsmith.planning.view import index_strides
-from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.nest.stages import Share, Stage
 from einsmith.targets.cpu.nest.values import Write
 
@@ -21,6 +21,7 @@ _ROUND_BLOCK = 48  # Most unrollings divide it, of values and of vectors.
 _BLOCK_OVER_HALO = 8
 _LONG_RUN_BYTES = 4096
 _LONG_ROW_BYTES = 32 << 10  # A stencil's rows stay whole up to this length.
+_CROWDING_BYTES = 512  # Rows that are a multiple of this apart share few of a cache's sets.
 _FEW_TILES = 16
 _TILES_PER_THREAD = 8
 
@@ -29,6 +30,7 @@ class Dimension(NamedTuple):
     name: str  # This is the last stage's index for it.
     extent: int
     block: int = 1
+    is_serial: bool = False  # It is summed over: a tile takes its blocks in turn. Such come last.
 
 
 class Reach(NamedTuple):
@@ -65,7 +67,7 @@ class NestTiling:
 
     @property
     def tiles(self) -> int:
-        return prod(ceil_div(int(x.extent), x.block) for x in self.dimensions)
+        return prod(ceil_div(int(x.extent), x.block) for x in self.dimensions if not x.is_serial)
 
     def length(self, stage: Stage, index: str) -> int:
         """Returns how many values of the index the stage takes in a tile."""
@@ -132,38 +134,50 @@ class NestTiling:
             is_ragged = isinstance(shape[padded], Size) or any(shares.get(padded, Share(0))[1:])
             spare = self.lanes if is_ragged else -shape[padded] % self.lanes
             shape[padded] += spare
+            row = shape[padded] * layout.dtype.itemsize
+            is_crowded = not is_ragged and row % _CROWDING_BYTES == 0
+            if is_crowded and access.tensor in self.packed and nesting[1:]:
+                shape[padded] += LINE_BYTES // layout.dtype.itemsize
         strides = dense_strides(tuple(shape), layout.dtype.itemsize, nesting)
         size = prod(shape) * layout.dtype.itemsize
         return Array(layout._replace(strides=strides), True, shares, padded, size)
 
 
 class Transposition(NamedTuple):
-    """A copy between dense rows in memory and a thread's own tile, whose lanes cross the rows."""
+    """A copy between rows in memory and a thread's own tile, whose lanes cross the rows."""
 
     own: Access
     other: Access
-    columns: int
+    columns: tuple[str, ...]  # These lie end to end in a row, the fastest first.
 
 
 def transposition_of(tiling: NestTiling, stage: Stage) -> Transposition | None:
-    if not stage.is_copy or stage.shares.keys() - {stage.vector}:
+    if not stage.is_copy or not stage.vector:
         return None
     own, other = sorted(
         (stage.roots[0].access, stage.loads[0].access), key=lambda x: x.tensor not in tiling.packed
     )
-    if own.tensor not in tiling.packed or own.dtype != other.dtype or not is_plain(other):
+    varying = replace(other, subscripts=tuple(x for x in other.subscripts if x.terms))
+    if own.tensor not in tiling.packed or own.dtype != other.dtype or not is_plain(varying):
         return None
-    shape, strides, dtype = tiling.arrays[other.tensor].layout
-    along, columns = other.indices.index(stage.vector or ""), 1
-    for stride, extent in sorted(
-        x for at, x in enumerate(zip(strides, shape, strict=True)) if at != along
-    ):
-        if extent != 1 and (isinstance(extent, Size) or stride != columns * dtype.itemsize):
-            return None
-        columns *= extent
-    is_whole = strides[along] // dtype.itemsize * dtype.itemsize == strides[along]
-    has_room = tiling.arrays[own.tensor].padded_axis == along
-    return Transposition(own, other, columns) if is_whole and has_room and columns > 1 else None
+    tile, itemsize = tiling.arrays[own.tensor], own.dtype.itemsize
+    steps = index_strides(other, tiling.arrays[other.tensor].layout.strides)
+    own_steps = index_strides(own, tile.layout.strides)
+    if any(isinstance(x, Size) for x in (*steps.values(), *own_steps.values())):
+        return None
+    columns, count = list[str](), 1
+    for index in sorted((x for x in steps if tiling.sizes[x] != 1), key=steps.__getitem__):
+        is_next = steps[index] == count * itemsize and index != stage.vector
+        if not is_next or (columns and own_steps[index] != count * own_steps[columns[0]]):
+            break
+        columns.append(index)
+        count *= int(tiling.sizes[index])
+        if index in stage.shares or isinstance(tiling.sizes[index], Size):
+            break
+    axis = tile.padded_axis
+    has_room = axis is not None and own.subscripts[axis].index == stage.vector
+    is_whole = steps[stage.vector] % itemsize == 0
+    return Transposition(own, other, tuple(columns)) if is_whole and has_room and columns else None
 
 
 def with_dimension(tiling: NestTiling, index: str, may_use_parts: bool) -> NestTiling | None:
@@ -216,6 +230,24 @@ def with_dimension(tiling: NestTiling, index: str, may_use_parts: bool) -> NestT
         dimensions=(*tiling.dimensions, Dimension(index, max(extents), int(max(extents)))),
         in_parts=frozenset(in_parts),
     )
+
+
+def with_dimensions(tiling: NestTiling, dimensions: Sequence[Dimension]) -> NestTiling | None:
+    """Cuts the indices into those blocks, if every one allows it."""
+    for dimension in dimensions:
+        if not dimension.is_serial:
+            cut = with_dimension(tiling, dimension.name, False)
+        else:
+            # The stage that sums goes on adding to its result, and later stages wait for that.
+            end = max(at for at, x in enumerate(tiling.stages, 1) if x.reductions)
+            first, later = tiling.stages[:end], tiling.stages[end:]
+            local = set(tiling.local) - {x.access.tensor for x in first[-1].writes}
+            cut = with_dimension(replace(tiling, stages=first, local=local), dimension.name, True)
+            cut = cut and replace(tiling, stages=cut.stages + later)
+        if cut is None:
+            return None
+        tiling = replace(cut, dimensions=(*tiling.dimensions, dimension))
+    return tiling
 
 
 def _share_of(
