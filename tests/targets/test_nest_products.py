@@ -79,6 +79,14 @@ def test_random_products(seed, monkeypatch):
     assert_allclose(arrays[workload.program.outputs[0]], expected, 2 * np.finfo(dtype).eps)
 
 
+def test_an_absent_factor_gives_zeros(tmp_path):
+    sizes = {"i": 130, "j": 200, "k": 900}
+    export = Export(tmp_path, make_formula("out[i,j] = sum(x[i,k] * y[j,k])", sizes))
+    given = {"x": np.full((130, 900), np.nan), "y": None}
+    (out,) = export.call(export.library().f, given, sizes, {"out": (130, 200)})
+    assert not out.any()
+
+
 @pytest.mark.parametrize(
     ("text", "sizes", "most_lines"),
     [

@@ -4,7 +4,7 @@ The names are the library's own: the macros of kernels/features.h, the members o
 its enumerators. A path stays unless an assumption here rules it out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from einsmith.export.cpu_accesses import (
@@ -101,8 +101,13 @@ def shared_assumptions(
     types = {x for y in schedules for x in (*y.key.dtypes, *y.key.extra_dtypes)}
     types |= {sum_type_for(schedule.key.dtypes[C]) for schedule in schedules}
     in_lanes = [x for y in products if y.microkernel for x in y.microkernel.lanes or ()]
-    never |= _ELEMENT_TYPES - {name.upper() for name in (*map(name_of, types), *in_lanes)}
+    never |= types_other_than([*map(name_of, types), *in_lanes])
     return Assumptions({name: _in_c(x) for name, x in macros.items()}, members, frozenset(never))
+
+
+def types_other_than(names: Iterable[str]) -> frozenset[str]:
+    """Returns the enumerators of the element types that are not among those."""
+    return frozenset(_ELEMENT_TYPES).difference(name.upper() for name in names)
 
 
 def kernel_assumptions(

@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 
 from einsmith.export.code import Code, identifiers_in
+from einsmith.export.cpu_features import types_other_than
 from einsmith.export.driver import Body, StepFunction
 from einsmith.export.trimming.folding import Assumptions
 from einsmith.export.trimming.linking import KernelUnit
+from einsmith.ir.dtypes import name_of
 from einsmith.planning.plan import Launch
 from einsmith.targets.cpu.source import KernelKey, library_source, type_preamble, vector_preamble
 
@@ -45,4 +47,7 @@ def nest_unit(prefix: str, key: KernelKey, steps: Sequence[tuple[StepFunction, s
     ]
     code = "\n".join(parts)
     macros = {} if key.isa.vector_bytes == 64 else {"HAS_AVX512": "0", "PARTIAL_IS_PLAIN": "0"}
-    return KernelUnit(prefix, texts, set(identifiers_in(code)), Assumptions(macros), code)
+    arrays = [x for step, _ in steps for x in step.step.schedule.tiling.arrays.values()]
+    types = map(name_of, (*key.dtypes, *(x.layout.dtype for x in arrays)))
+    assumed = Assumptions(macros, never=types_other_than(types))
+    return KernelUnit(prefix, texts, set(identifiers_in(code)), assumed, code)

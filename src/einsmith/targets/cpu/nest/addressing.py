@@ -149,7 +149,8 @@ class Addresser:
             text = f"read_lanes({place.address}, {', '.join(limits)})"
         else:
             place = self._place(access, scope, by_lane=True)
-            return f"GATHER({kind}, {' && '.join(place.tests) or 'true'}, {place.address})"
+            reading = "read_scalar(" if is_plain else f"read_element({kind}, "
+            return f"GATHER({' && '.join(place.tests) or 'true'}, {reading}{place.address}))"
         return f"({' && '.join(place.tests)} ? {text} : {ZERO})" if place.tests else text
 
     def write(self, access: Access, value: str, join: str | None, scope: Scope) -> list[str]:
@@ -220,7 +221,8 @@ class Addresser:
                 tests += [f"{at} >= 0"] * below + [f"{at} < {extent}"] * above
             if share := array.shares.get(axis):
                 start, is_one = self._starts[share.dimension], not array.layout.strides[axis]
-                at = "0" if is_one else sum_text([(at, 1), (start, -1)], -share.low)
+                is_first = is_one or (at == start and not share.low)
+                at = "0" if is_first else sum_text([(at, 1), (start, -1)], -share.low)
             terms.append((at, array.layout.strides[axis] // unit))
         return _Place(f"&{pointer}[{sum_text(terms)}]", tests, firsts, ends, is_wrapped)
 

@@ -24,7 +24,8 @@ INLINE int64_t wrapped(int64_t at, int64_t extent) {
 }
 
 INLINE vec read_vector(const scalar *at) { return READ_AS(vec, (const char *)at); }
-INLINE vec broadcast(const scalar *at) { return splat(READ_AS(scalar, (const char *)at)); }
+INLINE scalar read_scalar(const scalar *at) { return READ_AS(scalar, (const char *)at); }
+INLINE vec broadcast(const scalar *at) { return splat(read_scalar(at)); }
 INLINE void write_vector(scalar *at, vec value) { WRITE_AS(vec, (char *)at, value); }
 
 /* Returns the number of each 32-bit word's lane. */
@@ -91,13 +92,10 @@ INLINE vec from_lanes(const scalar lanes[LANES]) {
 }
 
 /* Reads each `lane` by itself. Those that fail the condition are zero. */
-#define GATHER(type, condition, address)                                                           \
+#define GATHER(condition, element)                                                                 \
     __extension__({                                                                                \
         scalar gathered[LANES];                                                                    \
-        EACH(lane, LANES) {                                                                        \
-            gathered[lane] =                                                                       \
-                (condition) ? read_element(type, (const char *)(address)) : (scalar){{0}};         \
-        }                                                                                          \
+        EACH(lane, LANES) gathered[lane] = (condition) ? (element) : (scalar){{0}};                \
         from_lanes(gathered);                                                                      \
     })
 

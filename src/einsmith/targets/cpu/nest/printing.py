@@ -28,6 +28,7 @@ from einsmith.targets.cpu.nest.values import (
     Value,
     Values,
     Write,
+    is_product,
 )
 from einsmith.targets.cpu.source import read_with_includes
 from einsmith.targets.epilogues import joined
@@ -40,7 +41,7 @@ vec scalar real words truths plan log_sum arrays worker needs lane copy gathered
 bit stored task tasks tile first_tile self data tables at run run_lacking work
 """
 # A line may break after a comma, an assignment or a loop's head, or before an operator.
-_JOINT = re.compile(r"(?:(?<=,)|(?<=[ +]=)|(?<=\))(?= \w)) | (?=[-+?:] |&& |([*/]) )")
+_JOINT = re.compile(r"(?:(?<=,)|(?<=[ +]=)|(?<=\))(?= \w)|(?= for )) | (?=[-+?:] |&& |([*/]) )")
 
 
 class PrintedNest(NamedTuple):
@@ -66,6 +67,8 @@ def printed(nest: Nest, tiling: NestTiling, labels: dict[Value, str], work: floa
     tables = {x.tensor for statement in nest.statements for x in statement.tables}
     optional = frozenset(used) - written - tables
 
+    pointee = Addresser(tiling, sum_type, {}, []).pointee
+
     def function(
         name: str, tiling: NestTiling, optional: frozenset[str]
     ) -> tuple[Block, list[str]]:
@@ -73,8 +76,7 @@ def printed(nest: Nest, tiling: NestTiling, labels: dict[Value, str], work: floa
         pointers = {x: names.of("tensor", x) for x in (*used, *own)}
         loop = _TileLoop(tiling, sum_type, labels, names, pointers, optional)
         kinds = [
-            f"{'const ' * (x not in written and x not in own)}{loop.addresser.pointee(x)} *"
-            for x in pointers
+            f"{'const ' * (x not in written and x not in own)}{pointee(x)} *" for x in pointers
         ]
         parameters = [f"{x}restrict {y}" for x, y in zip(kinds, pointers.values(), strict=True)]
         parameters += [*(f"int64_t {x}" for x in (*variables, "tasks")), "worker *self"]
@@ -83,7 +85,8 @@ def printed(nest: Nest, tiling: NestTiling, labels: dict[Value, str], work: floa
         )
         body = loop.nodes(work)
         words = set(identifiers_in("\n".join(_lines(body, ""))))
-        body[:0] = [f"(void){x};" for x in (*variables, "tasks") if x not in words]
+        unused = [x for x in (*pointers.values(), *variables, "tasks") if x not in words]
+        body[:0] = [", ".join(f"(void){x}" for x in unused) + ";"] * bool(unused)
         return Block(f"{kind} void {name}({', '.join(parameters)})", body), kinds
 
     run, kinds = function("run", tiling, frozenset())
@@ -99,11 +102,8 @@ def printed(nest: Nest, tiling: NestTiling, labels: dict[Value, str], work: floa
     call = f"({', '.join(arguments)}, ((const needs *)tables)->tasks, self);"
     functions: list[Node] = [f"/* {line} */" for line in _summary(tiling)] + [run]
     if optional:
-        plain = replace(
-            tiling, stages=tuple(replace(x, copies={}, is_interleaved=False) for x in tiling.stages)
-        )
         functions += ["", "/* This serves calls that leave out an input, which counts as zeros. */"]
-        functions.append(function("run_lacking", plain, optional)[0])
+        functions.append(function("run_lacking", _for_absent_inputs(tiling), optional)[0])
         present = " && ".join(f"at[{tensors.index(x)}]" for x in used if x in optional)
         call = f"({present} ? run : run_lacking){call}"
     entry = Block(
@@ -113,6 +113,23 @@ def printed(nest: Nest, tiling: NestTiling, labels: dict[Value, str], work: floa
     text = "".join(f"{line}\n" for line in _lines([*functions, "", entry], ""))
     text = re.sub(r"}\n *else {", "} else {", text)
     return PrintedNest(text, variables, offset)
+
+
+def _for_absent_inputs(tiling: NestTiling) -> NestTiling:
+    """Returns plain loops. Those of a bare product only write zeros, whichever factor is absent."""
+    stages = [replace(x, copies={}, is_interleaved=False) for x in tiling.stages]
+    products = [x for x in stages if x.reductions]
+    sums = [root.arguments[0] for stage in products for root in stage.roots]
+    is_bare = all(isinstance(x, Accumulation) and is_product(x) for x in sums)
+    if not (products and is_bare and all(x.summed for x in products)):
+        return replace(tiling, stages=tuple(stages))
+    zero, first = Number((), Constant(0)), stages.index(products[0])
+    for at, stage in enumerate(stages):
+        if stage.reductions:
+            roots = tuple(replace(root, arguments=(zero,)) for root in stage.roots)
+            shares = {x: y for x, y in stage.shares.items() if x in stage.kept}
+            stages[at] = replace(stage, roots=roots, shares=shares, summed=())
+    return replace(tiling, stages=tuple(stages[first:]))
 
 
 def _summary(tiling: NestTiling) -> list[str]:
@@ -316,6 +333,8 @@ def _lines(nodes: Iterable[Node], margin: str) -> Iterator[str]:
             (only,) = node.body
             if isinstance(only, Block) and not node.head:
                 node = only
+            elif isinstance(only, Block) and not only.head:
+                node = Block(node.head, only.body)
             elif node.head.startswith(("EACH", "if")) and isinstance(only, str):
                 node = f"{node.head} {only}"
             elif (
