@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import product
 from math import prod
 
-from einsmith.targets.cpu.nest.traffic import FOLLOWED_RUNS
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir import Access, Affine, Statement
 from einsmith.ir.dtypes import summed_in
@@ -17,6 +16,7 @@ from einsmith.planning.view import index_strides
 from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.nest.stages import Stage
 from einsmith.targets.cpu.nest.tiles import Dimension, NestTiling, with_dimensions
+from einsmith.targets.cpu.nest.traffic import FOLLOWED_RUNS
 from einsmith.targets.cpu.nest.values import Values
 
 _KC_SHARE = 16  # A row of a block of A takes one part in so many of L1.
