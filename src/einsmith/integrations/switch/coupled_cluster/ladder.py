@@ -22,7 +22,7 @@ _NAME = "pyscf.cc vvvv"
 _LEAST_PRODUCTS = 5e7  # A smaller ladder would not repay its plans in a solver's iterations.
 _MEMORY_SHARE = 0.25  # The threads' own buffers may take this much of the solver's limit.
 _ROWS = 8  # Blocks are padded to a multiple of this, so that few plans are needed.
-_PANEL = 4  # A panel of pairs has so many values of `a`.
+_PANEL = 12  # A panel of pairs has so many values of `a`.
 
 
 def contract_ladder(
