@@ -50,29 +50,32 @@ y[a,b,c] = (
 """
 
 _DENOMINATOR = "(ei[i] + ei[j] + ek[k] - ea[a] - ea[b] - ec[c])"
+# An energy is one statement, so that it takes one pass over y. Threads share the values of a.
 _CLOSED_SHELL_ENERGY = f"""
-z[a,b,c] = 4 * y[a,b,c] + y[b,c,a] + y[c,a,b] - 2 * (y[c,b,a] + y[a,c,b] + y[b,a,c])
-v[a,b,c] = (
-    t1[i,a] * g[j,k,b,c] + t1[j,b] * g[i,k,a,c] + t1[k,c] * g[i,j,a,b]
-    + f[i,a] * t2[j,k,b,c] + f[j,b] * t2[i,k,a,c] + f[k,c] * t2[i,j,a,b]
+energy[a] = sum(
+    (4 * y[a,b,c] + y[b,c,a] + y[c,a,b] - 2 * (y[c,b,a] + y[a,c,b] + y[b,a,c]))
+    * (y[a,b,c] + t1[i,a] * g[j,k,b,c] + t1[j,b] * g[i,k,a,c] + t1[k,c] * g[i,j,a,b]
+        + f[i,a] * t2[j,k,b,c] + f[j,b] * t2[i,k,a,c] + f[k,c] * t2[i,j,a,b])
+    / {_DENOMINATOR}
 )
-energy[] = sum(z[a,b,c] * (y[a,b,c] + v[a,b,c]) / {_DENOMINATOR})
 """
 _SAME_SPIN_ENERGY = f"""
-w[a,b,c] = y[a,b,c] - y[b,a,c] - y[c,b,a]
-v[a,b,c] = (
-    t1[i,a] * g[j,k,b,c] - t1[j,a] * g[i,k,b,c] - t1[k,a] * g[j,i,b,c]
-    + f[i,a] * t2[j,k,b,c] - f[j,a] * t2[i,k,b,c] - f[k,a] * t2[j,i,b,c]
+energy[a] = sum(
+    (y[a,b,c] - y[b,a,c] - y[c,b,a])
+    * (y[a,b,c] - y[b,a,c] - y[c,b,a]
+        + 3 * (t1[i,a] * g[j,k,b,c] - t1[j,a] * g[i,k,b,c] - t1[k,a] * g[j,i,b,c])
+        + 3 * (f[i,a] * t2[j,k,b,c] - f[j,a] * t2[i,k,b,c] - f[k,a] * t2[j,i,b,c]))
+    / {_DENOMINATOR}
 )
-energy[] = sum(w[a,b,c] * (w[a,b,c] + 3 * v[a,b,c]) / {_DENOMINATOR})
 """
 _MIXED_SPIN_ENERGY = f"""
-w[a,b,c] = y[a,b,c] - y[b,a,c]
-v[a,b,c] = (
-    2 * (t1[i,a] * g_c[j,k,b,c] - t1[j,a] * g_c[i,k,b,c]) + t1_c[k,c] * g[i,j,a,b]
-    + 2 * (f[i,a] * t2_c[j,k,b,c] - f[j,a] * t2_c[i,k,b,c]) + f_c[k,c] * t2[i,j,a,b]
+energy[a] = sum(
+    (y[a,b,c] - y[b,a,c])
+    * (y[a,b,c] - y[b,a,c]
+        + 2 * (t1[i,a] * g_c[j,k,b,c] - t1[j,a] * g_c[i,k,b,c]) + t1_c[k,c] * g[i,j,a,b]
+        + 2 * (f[i,a] * t2_c[j,k,b,c] - f[j,a] * t2_c[i,k,b,c]) + f_c[k,c] * t2[i,j,a,b])
+    / {_DENOMINATOR}
 )
-energy[] = sum(w[a,b,c] * (w[a,b,c] + v[a,b,c]) / {_DENOMINATOR})
 """
 
 
@@ -223,7 +226,7 @@ class _EnergySum:
 
     def __init__(self, energy: str, tensors: Mapping[str, Array]) -> None:
         self._tensors = tensors
-        # Fixed extents allow a loop nest, which takes the energy in one pass over y.
+        # Fixed extents allow a loop nest.
         self._energy = _for_one_triple(energy, tensors, is_dynamic=False)
 
     def __call__(self, products: str, triples: Iterable[Sequence[int]]) -> float:
@@ -231,7 +234,7 @@ class _EnergySum:
         y, total = None, 0.0
         for triple in triples:
             y = multiply(triple, out=y)
-            total += float(self._energy(triple, y=y))
+            total += float(self._energy(triple, y=y).sum())
         return total
 
 
