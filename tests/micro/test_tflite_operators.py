@@ -73,7 +73,7 @@ def test_all_operators_in_c(kind, seed, tmp_path):
     sources = dict(zip(SHAPES, inputs[1:], strict=True))
     outputs = [getattr(model, x)(sources.get(x, inputs[0])) for x in names]
     path = model.save(tmp_path / "m.tflite", inputs[: 2 + ("svdf" in names)], outputs)
-    check_c(path, target=("cortex-m4", "generic", "avr")[seed % 3], in_place=seed % 2 == 1)
+    check_c(path, target=("cortex-m4", "generic", "avr")[seed % 3], in_place=seed % 2 == 0)
 
 
 @pytest.mark.slow
@@ -242,8 +242,9 @@ def dilated(path, block, is_padded, is_spelt, between=None):
 def test_dilation_spelt_as_moves(block, between, is_padded, tmp_path):
     spelt, plain = (dilated(tmp_path / f"{x}.tflite", block, is_padded, x, between) for x in (1, 0))
     np.testing.assert_array_equal(evaluated(spelt, inputs_for(plain)), check(plain))
-    if not between:
-        assert [x.name for x in read_tflite(spelt, []).nodes] == ["CONV_2D"]
+    nodes = read_tflite(spelt, notes := []).nodes
+    assert between or [x.name for x in nodes] == ["CONV_2D"]
+    assert len(notes) == is_padded
 
 
 @pytest.mark.parametrize("name", ["convolution", "depthwise"])

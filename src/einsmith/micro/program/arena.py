@@ -32,14 +32,17 @@ def _block(buffer: FlatArray, at: int) -> ArenaBlock:
 
 
 def _lifetimes(
-    steps: Sequence[LoopStep], order: list[Leaf | None], blocks: dict[FlatArray, ArenaBlock]
+    steps: Sequence[LoopStep],
+    order: list[Leaf | None],
+    blocks: dict[FlatArray, ArenaBlock],
+    roles: Sequence[str],
 ) -> None:
     for step in steps:
         if isinstance(step, Conditional):
-            _lifetimes(step.then + step.otherwise, order, blocks)
+            _lifetimes(step.then + step.otherwise, order, blocks, roles)
         elif isinstance(step, Repeat):
             start = len(order)
-            _lifetimes(step.steps, order, blocks)
+            _lifetimes(step.steps, order, blocks, roles)
             # What a loop takes from before it, its next round needs again.
             used = {x for inner in order[start:] if inner for x in buffers_of(inner)}
             stores = (x for x in order[start:] if isinstance(x, ArrayStore))
@@ -52,7 +55,7 @@ def _lifetimes(
             order.append(None)
         else:
             for buffer in buffers_of(step):
-                if buffer.role == "arena" or buffer in blocks:
+                if buffer.role in roles:
                     block = blocks.setdefault(buffer, _block(buffer, len(order)))
                     block.last = len(order)
                     if isinstance(step, KernelCall):
@@ -113,8 +116,10 @@ def _blocks(
     """Returns the steps in order, what the arena holds during them, and what may overlap."""
     ports = program.inputs + program.outputs
     order: list[Leaf | None] = []
-    blocks = {x: _block(x, -1) for x in ports if in_place}
-    _lifetimes(program.steps, order, blocks)
+    # The caller's compiler may swap reading one wide type with writing another.
+    are_apart = len({x.bits for x in ports} - {8}) > 1
+    blocks = {x: _block(x, -1) for x in (ports if are_apart else program.inputs) if in_place}
+    _lifetimes(program.steps, order, blocks, ("arena", *("input", "output") * in_place))
     writes = [
         (at, step, step.buffer if isinstance(step, ArrayStore) else step.output)
         for at, step in enumerate(order)
@@ -122,9 +127,6 @@ def _blocks(
     ]
     for result in program.outputs * in_place:
         blocks[result].last = len(order)
-        # The caller's compiler may swap reading one wide type with writing another.
-        if len({x.bits for x in ports} - {8}) < 2:
-            blocks[result].first = next(at for at, _, made in writes if made is result)
 
     def spent(at: int, step: Leaf, made: FlatArray) -> list[FlatArray]:
         """Returns the sources that die at a step and have its type, as C's aliasing requires."""
