@@ -50,7 +50,7 @@ def _tables(unit: TranslationUnit) -> Iterator[CTable]:
             yield CTable(f"entry{table.bits}_t", name, list(pairs), shape)
             yield CTable("int16_t", unit.name_of(table, "_starts"), sparse.starts.tolist())
         else:
-            yield CTable(int_type(table.bits), name, np.ravel(table.values).tolist())
+            yield CTable(int_type(table.bits), name, np.asarray(table.values).ravel().tolist())
 
 
 class _StepWriter:

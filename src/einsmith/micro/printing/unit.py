@@ -80,7 +80,7 @@ class TranslationUnit:
         self.sparse = sparse_tables(program)
         self.calls = program.kernel_calls
         # A state that starts with one value throughout needs no table.
-        self.tables = [x for x in program.state if len({*np.ravel(x.values)}) > 1]
+        self.tables = [x for x in program.state if np.ptp(np.asarray(x.values))]
         self.tables += [x for x in program.buffers if x.role == "constant"]
         self.tables += {
             table_key(x): FlatArray(

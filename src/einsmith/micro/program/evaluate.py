@@ -7,12 +7,13 @@ loop that is entered adds an axis in front, so that broadcasting does the rest.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.layers.reference import result_of
+from einsmith.micro.layers.nests import nests_of
 from einsmith.micro.program.steps import (
     ArrayStore,
     Assign,
@@ -45,6 +46,7 @@ from einsmith.micro.program.values import (
     points_in,
     split_rows,
 )
+from einsmith.models.graph.forests import Forest
 from einsmith.models.graph.graphs import long_axes
 from einsmith.models.graph.integer import QuantizedMultiplier
 
@@ -56,6 +58,7 @@ Memory: TypeAlias = dict[FlatArray, Array]
 MAX_ELEMENTS = 1 << 25
 _ELEMENTS_AT_ONCE = 1 << 18
 _EXACT_IN_FLOAT64 = 1 << 53
+_MEANINGS: WeakKeyDictionary[KernelCall, list[LoopStep]] = WeakKeyDictionary()
 
 
 def _root(x: Array) -> Array:
@@ -113,6 +116,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log2": _log2,
     "exp2": _exp2,
 }
+
+
+def _meaning(call: KernelCall) -> list[LoopStep]:
+    """Returns the loop nests whose results a kernel must give."""
+    if call not in _MEANINGS:
+        is_forest = isinstance(call.node.operator, Forest)
+        _MEANINGS[call] = [] if is_forest else nests_of(call.node, call.inputs, call.output)
+    return _MEANINGS[call]
 
 
 def _windowed(memory: Array, address: Linear, scope: Indices) -> Array:
@@ -173,13 +184,10 @@ class Interpreter:
             self.assign(step)
         elif isinstance(step, ArrayStore):
             self.store(step)
+        elif isinstance(step, KernelCall) and isinstance(forest := step.node.operator, Forest):
+            self.memory[step.output] = forest(self.memory[step.inputs[0]].T).T
         elif isinstance(step, KernelCall):
-            pairs = zip(step.inputs, step.node.inputs, strict=True)
-            inputs = [self.memory[x].T.reshape(self.rows, *tensor.shape) for x, tensor in pairs]
-            result = result_of(step.node, inputs).reshape(self.rows, -1).T
-            if not self.active.all():
-                result = np.where(self.active, result, self.memory.get(step.output, 0))
-            self.memory[step.output] = np.array(result, order="C")
+            self._run(_meaning(step))
         else:
             self.call(step)
 
@@ -340,6 +348,8 @@ def batches(program: LoopProgram, inputs: Array) -> Iterator[Array]:
         raise ValueError(
             f"a step of the model reads over {MAX_ELEMENTS:,} elements, which is the limit"
         )
+    meanings = [step for call in program.kernel_calls for step in _meaning(call)]
+    sizes += [size for step in leaves(meanings) for size in _array_sizes(step)]
     count = max(1, _ELEMENTS_AT_ONCE // max(1, *sizes))
     return (inputs[first : first + count] for first in range(0, len(inputs), count))
 
@@ -354,7 +364,9 @@ def _calls(
 ) -> Iterator[tuple[Array, Array]]:
     """Yields each row with the state that it met, and its outputs."""
     for given in inputs:
-        row = np.hstack([given, *(np.ravel(memory.get(x, x.values)) for x in program.state)])
+        row = np.hstack(
+            [given, *(np.asarray(memory.get(x, x.values)).ravel() for x in program.state)]
+        )
         yield row, machine.run(program, row[None])
         memory |= {x: machine.memory[x] for x in program.state}
 

@@ -1,4 +1,4 @@
-"""Writes as general loop nests the integer operators that have no kernel of their own."""
+"""Defines each integer operator as loop nests: its meaning, and its C if it has no kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +26,7 @@ _WRITERS: dict[type, Callable[[Nests, Any], None]] = {
     integer.LogSoftmax: functions.write_softmax,
     integer.WideSoftmax: functions.write_wide_softmax,
     integer.UnitLength: functions.write_normalisation,
+    integer.Rearrange: functions.write_rearrangement,
     integer.Gather: functions.write_gather,
     integer.Bilinear: functions.write_bilinear,
 }

@@ -214,6 +214,18 @@ def write_normalisation(nests: Nests, _: integer.UnitLength) -> None:
     nests.store([row, i], nests.centred(0, position_in((row, i))).times(factor).saturated(8))
 
 
+def write_rearrangement(nests: Nests, layer: integer.Rearrange) -> None:
+    if layer.fill is not None:
+        nests.store(counting(i=nests.output.size), Term(Immediate(layer.fill)))
+    for block, source in zip(layer.blocks, nests.inputs, strict=True):
+        over = counting_over(block.shape)
+        read, written = (
+            sum(map(Linear.__mul__, map(Linear.of, over), steps), Linear({}, start))
+            for start, steps in (block[1:3], block[3:])
+        )
+        nests.store(over, Term(ArrayLoad(source, read)), address=written)
+
+
 def write_gather(nests: Nests, layer: integer.Gather) -> None:
     (table, indices), shape = nests.inputs, nests.node.inputs[0].shape
     extent, length = shape[layer.axis], math.prod(shape[layer.axis + 1 :])
