@@ -33,7 +33,7 @@ class Recorded(NamedTuple):
     """CMSIS-NN's figures. docs/performance.md says how they were measured."""
 
     instructions: int
-    cycles: int
+    cycles: int  # The model of a Cortex-M55 is too rough for a comparison, so there it is 0.
     flash_bytes: int
 
 
@@ -67,9 +67,9 @@ def measure(
             if not np.array_equal(run.outputs[0], expected):
                 sys.exit(f"{path.name} for {target} with {name} differs from TFLite Micro")
             figures = []
-            for unit in ("cycles", "instructions")[not run.cycles :]:
+            for unit in ("cycles", "instructions"):
                 figures.append(f"{getattr(run, unit):,.0f} {unit}")
-                if theirs:
+                if theirs and getattr(theirs, unit):
                     gains[f"{unit} with {name}"].append(getattr(theirs, unit) / getattr(run, unit))
                     figures[-1] += f" ({gains[f'{unit} with {name}'][-1]:.2f}x fewer)"
             flash = f"{run.flash_bytes:,}" + (f" (theirs {theirs.flash_bytes:,})" if theirs else "")
