@@ -5,6 +5,7 @@ The rewrites are in `borders.py`, `taps.py` and `scatters.py`, but for the share
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from math import inf, prod
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from einsmith.planning.borders import Border, borders_of, cut_at, summed_in_piec
 from einsmith.planning.costs import cycles_in_sequence, cycles_of, multiplications_in
 from einsmith.planning.guards import guarded
 from einsmith.planning.lowering import Lowered, LoweringOptions, Scatters, lower
-from einsmith.planning.padding import padded_copy, sliding_axes
+from einsmith.planning.padding import best_padding, padded_copy, sliding_axes
 from einsmith.planning.rewriting import in_copy, map_accesses
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
@@ -27,7 +28,10 @@ from einsmith.planning.windows import Window, windows_of
 _WORTH_CHANGING, _WORTH_CHANGING_AGAIN = 0.88, 0.93
 _WORTH_CHANGING_IF_LONG, _LONG_CYCLES = 0.95, 4_000_000  # A long call has large pieces.
 _WORTH_LOOKING = 0.8  # Some rewrite must be able to reach this share of the plain cycles.
-_ENOUGH_CHANNELS = 64
+_ENOUGH_CHANNELS, _MUCH_PADDING = 32, 0.8
+_TAP_PRODUCTS = 16  # Storing a tap's sum and adding it later takes as long as so many products.
+_WELL_SERVED = 0.7  # With this share of the peak, pieces would find no better kernel.
+_LUCK = 0.97  # And their blocks may fit only so much better.
 _WORTH_CUTTING = 1.25  # A rewrite may pass the limit by so much, if it may yet lose its padding.
 # Each piece must be planned, so a short run may have only a few.
 _FREE_PIECES, _CYCLES_FOR_A_PIECE, _MOST_PIECES = 28, 50_000, 512
@@ -139,12 +143,14 @@ class RewriteSearch:
         plain = self._priced([statement])
         borders = borders_of(statement, self.sizes, self.layouts)
         useful = useful_share(borders, self.sizes)
-        least = self._target.least_cycles(statement, useful, self.sizes, self.layouts)
-        if least > _WORTH_LOOKING * plain.cycles:
+        least_for = self._target.least_cycles(statement, self.sizes, self.layouts)
+        if (least := least_for(useful)) > _WORTH_LOOKING * plain.cycles:
             return plain.statements
         worth = _WORTH_CHANGING_IF_LONG if plain.cycles > _LONG_CYCLES else _WORTH_CHANGING
         best, self._limit = plain, worth * plain.cycles
-        for rewrite in self.others(statement, borders, plain.cycles - least):
+        gain = plain.cycles - least
+        self._most_pieces = int(min(_MOST_PIECES, _FREE_PIECES + gain / _CYCLES_FOR_A_PIECE))
+        for rewrite in self.others(statement, borders, plain.cycles, least_for):
             if rewrite.cycles < self._limit:
                 best, self._limit = rewrite, _WORTH_CHANGING_AGAIN * rewrite.cycles
             if least > self._limit:
@@ -152,28 +158,45 @@ class RewriteSearch:
         return best.statements
 
     def others(
-        self, statement: Statement, borders: list[Border], most_gain: float
+        self,
+        statement: Statement,
+        borders: list[Border],
+        cycles: float,
+        least: Callable[[float], float],
     ) -> Iterator[Rewrite]:
-        self._most_pieces = int(min(_MOST_PIECES, _FREE_PIECES + most_gain / _CYCLES_FOR_A_PIECE))
-        is_padded = useful_share(borders, self.sizes) < _WORTH_CHANGING
+        """Each piece takes long to price, so a quick bound on each rewrite comes first."""
+        sizes, useful = self.sizes, useful_share(borders, self.sizes)
+        padding = best_padding(statement, sizes, self.layouts, self._target)
+        is_served = padding.direct or least(1) > _WELL_SERVED * cycles
+        uncopied = _LUCK * cycles * (1 - padding.copied_share) if is_served else 0
         for count in range(1, len(borders) + 1):
-            yield self._priced(self._cut([statement], [borders[:count]]))
-        yield self._priced(self._cut_along_the_sum(statement))
+            if uncopied * useful_share(borders[:count], sizes) < self._limit:
+                yield self._priced(self._cut([statement], [borders[:count]]))
+        if uncopied * useful < self._limit:
+            yield self._priced(self._cut_along_the_sum(statement))
+        terms = prod(sizes[x] for x in statement.terms[0].indices if x not in statement.kept)
         for at in range(len(statement.factors)):
             windows = [x for x in taps.own_windows(statement) if x.factor == at]
             is_thin = taps.channels(statement, at, self.sizes) < _ENOUGH_CHANNELS
-            if windows and (is_thin or is_padded):
-                yield from self._widened(statement, windows)
+            if is_thin or useful < _MUCH_PADDING:
+                yield from self._greedily(
+                    [x for x in windows if taps.can_move(statement, x, sizes, self.layouts)],
+                    partial(taps.with_taps_moved, statement, sizes=sizes, layouts=self.layouts),
+                )
+                yield from self._multiplied_first(
+                    statement,
+                    [
+                        x
+                        for x in filter(taps.can_multiply_first, windows)
+                        if least(useful * (1 + _TAP_PRODUCTS * sizes[x.summed] / terms))
+                        < _WORTH_CHANGING * self._limit
+                    ],
+                )
 
-    def _widened(self, statement: Statement, windows: list[Window]) -> Iterator[Rewrite]:
-        sizes, layouts = self.sizes, self.layouts
-        yield from self._greedily(
-            [x for x in windows if taps.can_move(statement, x, sizes, layouts)],
-            lambda some: taps.with_taps_moved(statement, some, sizes, layouts),
-        )
-        last = None
+    def _multiplied_first(self, statement: Statement, windows: list[Window]) -> Iterator[Rewrite]:
+        sizes, layouts, last = self.sizes, self.layouts, None
         for rewrite in self._greedily(
-            list(filter(taps.can_multiply_first, windows)),
+            windows,
             lambda some: taps.multiplied_first(
                 statement, some, sizes, layouts, self._room, self._most_pieces // 2, self._declare
             ),

@@ -52,7 +52,7 @@ def with_fast_methods(lowered: Lowered, target: Target) -> Lowered | None:
         if form.cycles == inf or not isinstance(statement, Statement):
             return [statement]
         facts, limit = (search.sizes, search.layouts), form.cycles / _WORTH_ROUNDING
-        gains = limit < target.least_cycles(statement, _LEAST_USEFUL_SHARE, *facts)
+        gains = limit < target.least_cycles(statement, *facts)(_LEAST_USEFUL_SHARE)
         gains = gains or limit < cycles_in_sequence(search.best(statement), *facts, target)
         return form.statements if gains else [statement]
 

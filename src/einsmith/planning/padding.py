@@ -26,12 +26,13 @@ _MOST_COPIES = 3  # All slabs together may copy each element so many times.
 
 
 class PaddingChoice(NamedTuple):
-    """The cheapest way to run a statement, which is as it stands if the last two are empty."""
+    """The cheapest way to run a statement: as it stands, directly, or in blocks."""
 
     cycles: float
     launches: int = 1
     direct: Statement | None = None  # It has bounds on every axis that a window slides along.
     blocks: dict[str, int] | None = None  # A slab takes so many values of each of these indices.
+    copied_share: float = 0  # Filling the slabs takes this share of the cycles.
 
 
 def sliding_axes(access: Access) -> frozenset[int]:
@@ -79,10 +80,10 @@ def _priced_slabs(
     tensors = Tensors({x: sizes[x] for x in statement.terms[0].indices + statement.kept}, own)
     tensors.sizes.update(blocks)
     steps = with_slabs(statement, tensors)
-    each = sum(target.kernel_cycles(x, tensors.sizes, tensors.layouts) for x in steps)
+    each = [target.kernel_cycles(x, tensors.sizes, tensors.layouts) for x in steps]
     count = prod(ceil_div(sizes[index], block) for index, block in blocks.items())
-    whole = each * prod(sizes[index] / block for index, block in blocks.items())
-    return PaddingChoice(whole, count * len(steps), blocks=blocks)
+    whole = sum(each) * prod(sizes[index] / block for index, block in blocks.items())
+    return PaddingChoice(whole, count * len(steps), None, blocks, sum(each[:-1]) / (sum(each) or 1))
 
 
 def with_slabs(

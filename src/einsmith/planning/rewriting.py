@@ -57,6 +57,8 @@ def redirected(statement: Statement, name: str, to: Access) -> Statement:
 
 
 def substitute(subscript: Affine, values: Mapping[str, Affine]) -> Affine:
+    if len(subscript.terms) == 1 and subscript.terms[0][1] and subscript.terms[0][0] not in values:
+        return subscript
     coefficients: dict[str, int] = {}
     offset = subscript.offset
     for index, coefficient in subscript.terms:
@@ -68,7 +70,7 @@ def substitute(subscript: Affine, values: Mapping[str, Affine]) -> Affine:
 
 
 def substitute_in(access: Access, values: Mapping[str, Affine]) -> Access:
-    subscripts = tuple(substitute(x, values) for x in access.subscripts)
+    subscripts = tuple([substitute(x, values) for x in access.subscripts])
     lookups = tuple([x._replace(table=substitute_in(x.table, values)) for x in access.lookups])
     return replace(access, subscripts=subscripts, lookups=lookups)
 
@@ -116,7 +118,7 @@ def clearing(access: Access) -> Statement:
 def tightened(access: Access, shape: Shape, sizes: Sizes) -> Access:
     """Returns the access without the bounds that it never meets."""
     left = [x for x in access.bounded if not access.subscripts[x].fits(shape[x], sizes)]
-    return replace(access, bounded=frozenset(left))
+    return access if len(left) == len(access.bounded) else replace(access, bounded=frozenset(left))
 
 
 class Indices(dict[str, int]):

@@ -1,6 +1,7 @@
 """All that the planner knows of a target, and what a caller may ask of a plan."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from math import inf
@@ -152,10 +153,10 @@ class Target(ABC):
         return inf
 
     def least_cycles(
-        self, statement: Statement, share: float, sizes: Sizes, layouts: Layouts
-    ) -> float:
-        """Returns a bound on any rewrite that does that share of the statement's arithmetic."""
-        return 0
+        self, statement: Statement, sizes: Sizes, layouts: Layouts
+    ) -> Callable[[float], float]:
+        """Returns a bound on any rewrite, by its share of the statement's arithmetic."""
+        return lambda share: 0
 
 
 @dataclass(frozen=True)

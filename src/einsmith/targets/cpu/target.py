@@ -1,5 +1,6 @@
 """The CPU as the planner sees it. Costs are in cycles, summed over all threads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from math import inf, log2, prod
@@ -225,16 +226,13 @@ class CpuTarget(Target):
         return buffer_bytes * each + product_bytes * costs.product_byte_cycles
 
     def least_cycles(
-        self, statement: Statement, share: float, sizes: Sizes, layouts: Layouts
-    ) -> float:
+        self, statement: Statement, sizes: Sizes, layouts: Layouts
+    ) -> Callable[[float], float]:
         """The arithmetic runs at the core's peak, beside one pass over the tensors."""
         g = Geometry(make_view(statement, sizes, layouts), self.machine)
-        vectors = share * g.view.multiply_adds * g.parts / g.lanes
-        arithmetic = vectors / g.costs.core.multiply_adds_per_cycle
-        return (
-            make_estimate(g.costs, arithmetic, 0, g.least_memory_cycles()).cycles
-            + self.traits.launch_cycles
-        )
+        arithmetic = g.view.multiply_adds * g.parts / g.lanes / g.costs.core.multiply_adds_per_cycle
+        memory, launch = g.least_memory_cycles(), self.traits.launch_cycles
+        return lambda share: make_estimate(g.costs, share * arithmetic, 0, memory).cycles + launch
 
 
 def _has_kernel(statement: Statement) -> bool:

@@ -159,13 +159,13 @@ class DirectCandidate:
             for at, least in ((0, _WIDE_TILE * g.lanes), (1, units[1])):
                 blocks[at] = min(blocks[at], max(least, share * blocks[at] // prod(blocks)))
             most[1] = blocks[1] if self._has_channels else most[1]
-        size = self._copy.halo(blocks).bytes
+        size = self._copy.bytes(blocks)
         while True:
             options = []
             for at, extent in enumerate(most):
                 if blocks[at] < extent:
                     wider = [*blocks[:at], min(extent, 2 * blocks[at]), *blocks[at + 1 :]]
-                    grown = self._copy.halo(wider).bytes
+                    grown = self._copy.bytes(wider)
                     each = grown / prod(wider) / (size / prod(blocks))
                     copies = _AMORTISED_COPIES_IN_L2 if each < _AMORTISED else _COPIES_IN_L2
                     budget = g.machine.l2_bytes // copies

@@ -1,10 +1,11 @@
 """The copy that the direct kernel makes of what a block's windows cover (halo.h)."""
 
 from dataclasses import replace
+from itertools import accumulate
 from math import gcd, prod
-from operator import floordiv
+from operator import floordiv, mul
 
-from einsmith.integers import ceil_div
+from einsmith.integers import ceil_div, round_up
 from einsmith.planning.view import A, Axis, B, Bound, View
 from einsmith.targets.cpu.geometry import Blocks, Geometry, fetched_bytes
 from einsmith.targets.cpu.machine import LINE_BYTES
@@ -64,6 +65,20 @@ class HaloCopy:
         found = [next((at for at, move in enumerate(x.moves) if move), x) for x in reading]
         first, *rest = dict.fromkeys([*found, *range(len(g.view.bounds))])
         self._sources = [first, *sorted(rest, key=lambda source: abs(self._stride(source)))]
+        self._phases = _move(lanes, first)
+        turned = [tap for tap in g.view.k if min(tap.moves) < 0]
+        in_a, in_b = (sum(x.strides[t] * (x.extent - 1) for x in turned) for t in (a, A + B - a))
+        self._shifts = in_a, in_b
+        self._of_one_output = [self._dimension(source, turned) for source in self._sources]
+        self._moves = [[_move(axis, source) for axis in spanned] for source in self._sources]
+
+    def _dimension(self, source: _Source, turned: list[Axis]) -> HaloDimension:
+        bound = (
+            Bound(0, 0, source.extent) if isinstance(source, Axis) else self._g.view.bounds[source]
+        )
+        start = bound.start + sum([_move(x, source) * (x.extent - 1) for x in turned])
+        length = 1 + sum([_move(x, source) * (x.extent - 1) for x in self.taps])
+        return HaloDimension(start, bound.extent, length, self._stride(source), 0)
 
     def _stride(self, source: _Source) -> int:
         if isinstance(source, Axis):
@@ -71,31 +86,31 @@ class HaloCopy:
         moving = (x for x in self._g.axes if x.moves[source])
         return next((x.strides[self._a] // x.moves[source] for x in moving), 0)
 
+    def _lengths_and_pitches(self, blocks: Blocks) -> tuple[list[int], list[int]]:
+        """Each pitch is the bytes of a dimension and those inside it, in one phase."""
+        lanes, rows, planes = blocks[0] - 1, blocks[1] - 1, blocks[2] - 1
+        lengths = [
+            own.length + x * lanes + y * rows + z * planes
+            for own, (x, y, z) in zip(self._of_one_output, self._moves, strict=True)
+        ]
+        lengths[0] = ceil_div(lengths[0], self._phases)
+        row = round_up(lengths[0] * self._g.scalar_bytes, self._g.machine.isa.vector_bytes)
+        return lengths, list(accumulate(lengths[1:], mul, initial=row))
+
+    def bytes(self, blocks: Blocks) -> int:
+        """The last vector that is written or read may reach past the end."""
+        return self._lengths_and_pitches(blocks)[1][-1] * self._phases + LINE_BYTES
+
     def halo(self, blocks: Blocks) -> Halo:
-        g, a = self._g, self._a
-        spans = [*zip(self._spanned, blocks, strict=True), *((x, x.extent) for x in self.taps)]
-        turned = [tap for tap in g.view.k if min(tap.moves) < 0]
-        phases, pitch = _move(self._spanned[0], self._sources[0]), g.scalar_bytes
-        dimensions: list[HaloDimension] = []
-        for source in self._sources:
-            bound = (
-                Bound(0, 0, source.extent) if isinstance(source, Axis) else g.view.bounds[source]
-            )
-            start = bound.start + sum(_move(x, source) * (x.extent - 1) for x in turned)
-            length = 1 + sum(_move(axis, source) * (size - 1) for axis, size in spans)
-            length = length if dimensions else ceil_div(length, phases)
-            dimensions.append(
-                HaloDimension(start, bound.extent, length, self._stride(source), pitch)
-            )
-            pitch *= length
-            pitch += -pitch % g.machine.isa.vector_bytes
-        dimensions[0] = dimensions[0]._replace(pitch=pitch)
+        (lengths, pitches), phases = self._lengths_and_pitches(blocks), self._phases
+        dimensions = [
+            HaloDimension(own.start, own.extent, lengths[at], own.stride, pitches[at - 1])
+            for at, own in enumerate(self._of_one_output)
+        ]
         dimensions += [HaloDimension(0, 1, 1, 0, 0)] * (HALO_DIMENSIONS - len(dimensions))
-        in_a, in_b = (sum(x.strides[t] * (x.extent - 1) for x in turned) for t in (a, A + B - a))
-        # The last vector that is written or read may reach past the end.
-        size = pitch * phases + LINE_BYTES
         layout = self._layout(dimensions[0].stride * phases, dimensions[1].stride)
-        return Halo((in_a, in_b), self.sliding_taps, phases, size, layout, tuple(dimensions))
+        size = self.bytes(blocks)
+        return Halo(self._shifts, self.sliding_taps, phases, size, layout, tuple(dimensions))
 
     def _layout(self, spacing: int, between_rows: int) -> RowLayout:
         size = self._g.itemsize[self._a]
