@@ -85,7 +85,7 @@ def shared_assumptions(
         members["width"] = "LANES"
     if not fits and not any(x.overlaps and x.is_uneven for x in every):
         members["repeated"] = "0"
-    if not has_odd_stores:
+    if not has_odd_stores and not (has_extras and any(x.is_scattered for x in read)):
         members |= {"all_plain": "true", "runs_are_adjacent": "true"}
     if not any(has_unit_stride(x.beyond) for x in scattered):
         never.add("CHAINED")

@@ -123,6 +123,7 @@ class DirectCosts(NamedTuple):
     wide_issue_cycles: float = 0.1  # Each load of a tile whose rows are channels takes this,
     wide_column_cycles: float = 18  # and the tile these two.
     wide_vector_cycles: float = 1
+    overflow_share: float = 0.12  # Such a tile slows by this much once what it reads has left L1.
     packing_cycles: float = 1.3
     packing_lane_cycles: float = 0.5
     store_cycles: float = 2.5

@@ -24,11 +24,12 @@ from einsmith.targets.cpu.schedule import (
 )
 from einsmith.targets.cpu.source import HALO_DIMENSIONS
 
-_MAX_TAPS = 32 << 10
+_MAX_TAPS, _TAP_BYTES = 32 << 10, 16
 _MAX_COPY_BYTES, _MAX_PACKED_BYTES = 4 << 20, 2 << 20
 _MANY_CHANNELS = 5  # With this many, sharing the copy beats sharing the weights.
 _FULLER = 1.15  # Another axis is tried if it fills this many times more lanes.
 _ENOUGH_ROWS, _WIDE_TILE = 6, 3  # A tile wants this many rows, or if it is wide, vectors.
+_FEW_ROWS = 4  # A tile with so few keeps three sets of sums.
 _LONG_RUN_VECTORS, _CACHED_RUN_VECTORS = 32, 4
 _WEIGHTS_IN_L2 = 3  # L2 has room for this many blocks of weights.
 # L2 has room for this many copies, or for fewer where growing cuts the halo to this share.
@@ -197,14 +198,25 @@ class DirectCandidate:
             loading = (straddling + 1) / min(mr, rows) + 1 / min(nv, vectors) + 2 * tiles
             overhead = (costs.tile_cycles + costs.wide_column_cycles * nv) * tiles
             overhead += costs.wide_vector_cycles
-            return (mr, nv), max(cycles, loading / core.loads_per_cycle), overhead
+            slowing = 1 + costs.overflow_share * self._overflow(mr, nv)
+            return (mr, nv), slowing * max(cycles, loading / core.loads_per_cycle), overhead
         tallest = isa.tallest_tile(1)
         height = rows / ceil_div(rows, tallest)
         in_triples = 1 - self._copy.sliding_taps % 3 / self._copy.sliding_taps
         loads = 1 - in_triples * (1 - (height + 2) / (3 * height)) + 1 / height
         loading = loads * (1 + straddling) / core.loads_per_cycle
-        each_tap = max(1 / core.multiply_adds_per_cycle, loading, core.latency_cycles / height)
+        waiting = core.latency_cycles / height / (3 if height <= _FEW_ROWS else 1)
+        each_tap = max(1 / core.multiply_adds_per_cycle, loading, waiting)
         return (tallest, 1), each_tap, costs.tile_cycles / height
+
+    def _overflow(self, mr: int, nv: int) -> float:
+        """Returns how far a wide tile's copy, weights and taps crowd L1, from 0 to 1."""
+        g, lanes = self._g, self._outputs[0]
+        along = prod(x.extent for x in self._copy.taps if move_together(x, lanes))
+        runs = min(along, self._halo.phases) * ceil_div(nv * g.lanes, self._blocks[0])
+        copied = (nv * g.machine.isa.vector_bytes + runs * LINE_BYTES) / along
+        read = g.count(g.k_axes) * (copied + mr * g.itemsize[self._b] + _TAP_BYTES)
+        return min(1, max(0, read / g.machine.l1_bytes - 1 / 2))
 
     def _packing_cycles(self) -> float:
         """Returns the cycles to pack the weights, which is repeated whenever they change."""
@@ -276,7 +288,8 @@ class DirectCandidate:
         axes = zip((x.extent for x in self._outputs), blocks, strict=True)
         ways = [tasks.DivisibleGroup(self._block_count(), axes)]
         partition = tasks.partition(g.costs, ways, self.estimate.cycles, threads)
-        is_far = g.first_level is g.dram
+        is_hidden = self._has_channels and self.estimate.bound == "arithmetic" and g.is_beyond_l2(self._a)
+        is_far = g.first_level is g.dram or is_hidden
         return CpuSchedule(
             "direct",
             g.view,

@@ -17,10 +17,21 @@ INLINE vec weight(const bool packs_b, const char *at) {
     return packs_b ? *(const vec *)at : splat_part(B_TYPE, at, 0);
 }
 
+INLINE void add_tap(const int mr, const bool packs_b, int64_t pitch, const char *a, const char *b,
+                    const tap *at, vec sums[]) {
+    const vec shared = weight(packs_b, b + at->b);
+    UNROLL for (int r = 0; r < mr; r++) sums[r] += load(SUM_TYPE, a + at->a + r * pitch) * shared;
+}
+
+enum { FEW_ROWS = 4 };
+
 INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const char *a,
                      const char *b, vec sums[MAX_MR]) {
     const int64_t pitch = t->row_pitch;
-    UNROLL for (int r = 0; r < mr; r++) sums[r] = (vec){0};
+    /* So few rows would wait for their own last products, so each of three taps has its sums. */
+    const int sets = mr <= FEW_ROWS ? 3 : 1;
+    vec own[3][MAX_MR];
+    UNROLL for (int r = 0; r < mr; r++) own[0][r] = own[1][r] = own[2][r] = (vec){0};
     const tap *at = t->triples;
     for (; at < t->singles; at++) {
         const int64_t apart = packs_b ? VECTOR_BYTES : t->b_steps.offsets[1];
@@ -29,14 +40,17 @@ INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const ch
         UNROLL for (int r = 0; r < mr + 2; r++) {
             const vec row = load(SUM_TYPE, a + at->a + r * pitch);
             UNROLL for (int i = 0; i < 3; i++) {
-                if (r >= i && r - i < mr) sums[r - i] = add_product(sums[r - i], row, weights[i]);
+                if (r >= i && r - i < mr)
+                    own[i % sets][r - i] = add_product(own[i % sets][r - i], row, weights[i]);
             }
         }
     }
-    for (; at < t->end; at++) {
-        const vec shared = weight(packs_b, b + at->b);
-        UNROLL for (int r = 0; r < mr; r++) sums[r] +=
-            load(SUM_TYPE, a + at->a + r * pitch) * shared;
+    for (; sets > 1 && t->end - at >= sets; at += sets) {
+        UNROLL for (int i = 0; i < sets; i++) add_tap(mr, packs_b, pitch, a, b, at + i, own[i]);
+    }
+    for (; at < t->end; at++) add_tap(mr, packs_b, pitch, a, b, at, own[0]);
+    UNROLL for (int r = 0; r < mr; r++) {
+        sums[r] = sets > 1 ? own[0][r] + own[1][r] + own[2][r] : own[0][r];
     }
 }
 
@@ -123,9 +137,9 @@ INLINE void sum_all_channels(pass *job, const tiling *rows, const tile_vectors *
             wide_microkernels[r->size][nv](t, at, job->b + row * t->plan->axes[ROW_AXIS].stride[B],
                                            sums);
             for (int v = 0; v < nv; v++) {
-                store_vector(&job->epilogue, enter_plane(job, planes, at->planes[v]),
-                             &job->lanes->c_vectors, at->numbers[v], t->c_rows.offsets + row, row,
-                             (int)r->size, sums + v * r->size);
+                store_rows((int)r->size, &job->epilogue, enter_plane(job, planes, at->planes[v]),
+                           &job->lanes->c_vectors, at->numbers[v], &t->c_rows, row,
+                           sums + v * r->size);
             }
         }
     }

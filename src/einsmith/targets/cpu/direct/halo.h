@@ -161,8 +161,14 @@ NOINLINE void clear_positions(const halo *h, const dimension *x, int64_t first, 
                               char *copy) {
     if (first < 0) first = 0;
     if ((end = smaller(end, x->length)) <= first) return;
-    for (int64_t at = 0; at < h->phases * h->dimensions[0].pitch; at += x->length * x->pitch)
-        __builtin_memset(copy + at + first * x->pitch, 0, (end - first) * x->pitch);
+    const int64_t bytes = (end - first) * x->pitch, period = x->length * x->pitch;
+    const char *last = copy + h->phases * h->dimensions[0].pitch;
+    for (copy += first * x->pitch; copy < last; copy += period) {
+        for (int64_t at = 0; at < bytes; at += VECTOR_BYTES) {
+            WRITE_AS(vec, copy + at, (vec){0});
+            OPAQUE(at); /* A call of memset would take longer than most of these rows. */
+        }
+    }
 }
 
 /* Clears only what the last box filled and this one will not. */

@@ -142,6 +142,8 @@ INLINE void select_batch_entry(const tables *t, product *job, const row_block *a
             make_extra(at->extras[e] + at->entries[TENSORS + e].offsets[entry],
                        &at->columns->extras[e], &at->rows->extras[e]);
     }
+    job->to.finishes_in_registers =
+        HAS_SHORT_EPILOGUE && !t->plan->stages_c && can_finish_in_registers(&job->to.epilogue);
 }
 
 /* Queues what to fetch while one chunk of the columns is multiplied. */
@@ -173,10 +175,6 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
     const int64_t entries = BLOCKS_BATCH ? at->entries[C].count : 1;
     const int64_t chunks =
         columns->tiles > t->plan->chunk_tiles ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
-    const microkernel_set *table = &microkernels;
-#if SHORT_SUMS && !ARRANGES_PANELS && !TAKES_WHOLE_VECTORS
-    if (has_short_sums(job)) table = &short_microkernels;
-#endif
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
         end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
         enqueue_next_blocks(t, &job->ahead, next, chunk, chunks);
@@ -184,6 +182,10 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
         spread_queue(&job->ahead, tiles * divide_up(job->kc, STEPS_PER_BURST));
         for (int64_t entry = 0; entry < entries; entry++) {
             select_batch_entry(t, job, at, entry);
+            const microkernel_set *table = &microkernels;
+#if SHORT_SUMS && !ARRANGES_PANELS && !TAKES_WHOLE_VECTORS
+            if (has_short_sums(job)) table = &short_microkernels;
+#endif
             macrokernel(table, job, rows, columns, first, end);
         }
     }

@@ -5,7 +5,8 @@
 
 INLINE bool has_short_sums(const product *job) {
     const destination *to = &job->to;
-    return job->kc <= STEPS_PER_BURST && !to->resumes && to->is_last_k && to->stores_directly
+    return job->kc <= STEPS_PER_BURST && !to->resumes && to->is_last_k
+        && (to->stores_directly || (HAS_SHORT_EPILOGUE && to->finishes_in_registers))
         && is_native(C_TYPE) && to->c_columns->all_plain;
 }
 
@@ -35,6 +36,10 @@ INLINE void short_sums(const int mr, const int nv, product *job, const strip *ro
                 multiply_step(mr, nv, a, READ_AS(int64_t, k_offsets + at), b,
                               at * (PARTS * VECTOR_BYTES / 8), sums, true);
             }
+            if (HAS_SHORT_EPILOGUE && job->to.finishes_in_registers) {
+                finish_in_registers(mr, nv, &job->to, a_rows - job->a_rows,
+                                    column - job->to.c_columns->at, sums);
+            }
             char *to[MAX_NV];
             int widths[MAX_NV];
             UNROLL for (int v = 0; v < nv; v++) {
@@ -54,8 +59,7 @@ INLINE void short_sums(const int mr, const int nv, product *job, const strip *ro
 /* Small tiles are rare, and would only make the compile longer. */
 #define DEFINE_SHORT_MICROKERNEL(name, mr, nv)                                                     \
     static void name##_##mr##x##nv(product *job, const strip *rows, const strip *columns) {        \
-        if (mr == MAX_MR || 3 * mr * nv >= 2 * ACCUMULATORS)                                       \
-            short_sums(mr, nv, job, rows, columns);                                                \
+        if (is_large_tile(mr, nv)) short_sums(mr, nv, job, rows, columns);                         \
         else microkernels[mr][nv](job, rows, columns);                                             \
     }
 

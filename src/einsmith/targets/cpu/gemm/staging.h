@@ -102,10 +102,7 @@ INLINE void unstage_steps(const int count, const staging *given, const epilogue_
                 store_plain(c + at.start + rows[i], sums[i], at.width);
             }
         } else {
-            vec kept[PER_LANE128];
-            UNROLL for (int i = 0; i < count; i++) kept[i] = sums[i];
-            store_vector(epilogue, c, &given->to, s, given->to_steps.offsets + first, first, count,
-                         kept);
+            store_rows(count, epilogue, c, &given->to, s, &given->to_steps, first, sums);
         }
     }
 }

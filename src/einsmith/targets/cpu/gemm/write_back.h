@@ -10,6 +10,7 @@ typedef struct {
     const vector_table *c_columns;
     epilogue_args epilogue;
     bool stores_directly, non_temporal;
+    bool finishes_in_registers; /* A large tile applies the epilogue itself. */
 
     vec totals[MAX_NV * MAX_MR];
 } destination;
@@ -35,14 +36,50 @@ NOINLINE void store_tile(destination *to, int mr, int nv, int64_t row, int64_t f
         return;
     }
     for (int v = 0; v < nv; v++) {
-        if (HAS_EPILOGUE && mr == MAX_MR) {
-            store_rows(MAX_MR, &to->epilogue, to->c, to->c_columns, first_vector + v, to->c_rows,
-                       row, to->totals + v * mr);
+        if (HAS_EPILOGUE && IS_LIGHT && mr <= MAX_MR) {
+            store_rows(mr, &to->epilogue, to->c, to->c_columns, first_vector + v, to->c_rows, row,
+                       to->totals + v * mr);
             continue;
         }
         store_vector(&to->epilogue, to->c, to->c_columns, first_vector + v, row_offsets, row, mr,
                      to->totals + v * mr);
     }
+}
+
+/* Such an epilogue is short enough for each large microkernel to have a copy, as a bias is. */
+#define HAS_SHORT_EPILOGUE (HAS_EPILOGUE && IS_LIGHT && EXTRAS <= 1)
+
+INLINE bool is_large_tile(const int mr, const int nv) {
+    return mr == MAX_MR || (mr < MAX_MR && 3 * mr * nv >= 2 * ACCUMULATORS);
+}
+
+INLINE bool can_finish_in_registers(const epilogue_args *epilogue) {
+    const vector_table *lanes = epilogue->extras[0].lanes;
+    return epilogue->is_unscaled && !epilogue->absent
+        && (!EXTRAS || lanes->is_uniform || lanes->all_plain);
+}
+
+INLINE void finish_tile(const int mr, const int nv, const bool is_uniform, const extra *x,
+                        int64_t row, int64_t first_vector, vec sums[]) {
+    UNROLL for (int v = 0; v < nv; v++) {
+        UNROLL for (int r = 0; r < mr; r++) {
+            vec read[1] = {{0}};
+            if (EXTRAS) {
+                const vector_ref *at = x->lanes->at + first_vector + v;
+                const char *start = x->origin + at->start + x->steps[row + r];
+                read[0] = is_uniform ? splat(read_element(type_of(TENSORS), start))
+                                     : load_plain(type_of(TENSORS), start, at->width);
+            }
+            sums[v * mr + r] = apply_epilogue(sums[v * mr + r], read, 0);
+        }
+    }
+}
+
+INLINE void finish_in_registers(const int mr, const int nv, const destination *to, int64_t row,
+                                int64_t first_vector, vec sums[]) {
+    const extra *x = to->epilogue.extras;
+    if (EXTRAS && x->lanes->is_uniform) finish_tile(mr, nv, true, x, row, first_vector, sums);
+    else finish_tile(mr, nv, false, x, row, first_vector, sums);
 }
 
 /* Keeps a tile's sums for the next block of K, or writes them to C after the last. */
@@ -57,9 +94,11 @@ INLINE void write_back(const int mr, const int nv, destination *to, int64_t row,
     /* Short tiles leave split vectors to store_tile, which keeps the first compile quick. */
     const bool takes_splits = PARTIAL_IS_PLAIN && SCATTERS && mr > MAX_MR - 2;
     const int direct = takes_splits ? columns->direct : columns->plain;
+    const bool finishes = HAS_SHORT_EPILOGUE && is_large_tile(mr, nv) && to->finishes_in_registers;
     const bool is_direct =
-        is_native(C_TYPE) && to->stores_directly && (STORES_WHOLE || direct >= nv);
+        is_native(C_TYPE) && (to->stores_directly || finishes) && (STORES_WHOLE || direct >= nv);
     if (is_direct && to->is_last_k) {
+        if (finishes) finish_in_registers(mr, nv, to, row, first_vector, sums);
         const int64_t *row_offsets = to->c_rows->offsets + row;
         char *c[MAX_NV];
         int widths[MAX_NV];

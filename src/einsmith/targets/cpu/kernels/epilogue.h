@@ -51,6 +51,12 @@ typedef struct {
     bool is_uniform;
 } extra_vector;
 
+INLINE extra_vector extra_vector_at(const extra *x, int64_t s, int64_t first) {
+    const vector_ref at = x->lanes->at[s];
+    return (extra_vector){x->origin + at.start, x->steps + first, x->lanes->patterns[at.pattern],
+                          at, x->lanes->is_uniform};
+}
+
 INLINE vec load_extra(element_type type, const extra_vector *x, int step) {
     const char *start = x->start + x->steps[step];
     if (x->is_uniform) return splat(read_element(type, start));
@@ -65,12 +71,9 @@ INLINE void apply_epilogue_to_steps(const epilogue_args *epilogue, int64_t s, in
     const int64_t absent = epilogue->absent;
     bool vary = false;
     UNROLL for (int e = 0; e < EXTRAS; e++) {
-        const extra *x = &epilogue->extras[e];
-        const vector_ref at = x->lanes->at[s];
-        read[e] = (extra_vector){x->origin + at.start, x->steps + first,
-                                 x->lanes->patterns[at.pattern], at, x->lanes->is_uniform};
+        read[e] = extra_vector_at(&epilogue->extras[e], s, first);
         extras[e] = load_extra(type_of(TENSORS + e), &read[e], 0);
-        vary |= x->varies;
+        vary |= epilogue->extras[e].varies;
     }
     for (int i = 0; i < count; i++) {
         UNROLL for (int e = 0; e < EXTRAS; e++) {
@@ -150,7 +153,7 @@ NOINLINE void store_vector(const epilogue_args *epilogue, char *result, const ve
     }
 }
 
-/* Does what store_vector does, but straight from registers where the vector is plain. */
+/* Does what store_vector does for up to MAX_MR steps, and in one pass where the vector is plain. */
 INLINE void store_rows(const int count, const epilogue_args *epilogue, char *result,
                        const vector_table *lanes, int64_t s, const steps *rows, int64_t first,
                        vec sums[]) {
@@ -159,23 +162,32 @@ INLINE void store_rows(const int count, const epilogue_args *epilogue, char *res
     /* An epilogue that IS_LIGHT is short enough to be repeated for each row. */
     bool is_direct =
         is_native(C_TYPE) && IS_LIGHT && epilogue->is_unscaled && (STORES_WHOLE || at.plain);
+    extra_vector read[EXTRAS + 1];
     vec extras[EXTRAS + 1];
+    bool vary = false;
     UNROLL for (int e = 0; e < EXTRAS; e++) {
-        const extra *x = &epilogue->extras[e];
-        const vector_ref own = x->lanes->at[s];
-        if (x->varies || !(own.plain || x->lanes->is_uniform)) is_direct = false;
-        else if (x->lanes->is_uniform)
-            extras[e] = splat(read_element(type_of(TENSORS + e), x->origin + own.start));
-        else extras[e] = load_plain(type_of(TENSORS + e), x->origin + own.start, own.width);
+        read[e] = extra_vector_at(&epilogue->extras[e], s, first);
+        if (!read[e].is_uniform && !read[e].at.plain) is_direct = false;
+        vary |= epilogue->extras[e].varies;
     }
     if (is_direct && !(HAS_EPILOGUE && epilogue->absent)) {
-        UNROLL for (int i = 0; i < count; i++) {
+        UNROLL for (int i = 0; i < MAX_MR; i++) {
+            if (i == count) break;
+            UNROLL for (int e = 0; e < EXTRAS; e++) {
+                if (i && !vary) break;
+                const element_type type = type_of(TENSORS + e);
+                const char *start = read[e].start + read[e].steps[i];
+                extras[e] = read[e].is_uniform ? splat(read_element(type, start))
+                                               : load_plain(type, start, read[e].at.width);
+            }
             store_plain(result + at.start + offsets[i], apply_epilogue(sums[i], extras, 0),
                         at.width);
         }
     } else {
         vec kept[MAX_MR];
-        UNROLL for (int i = 0; i < count; i++) kept[i] = sums[i];
+        UNROLL for (int i = 0; i < MAX_MR; i++) {
+            if (i < count) kept[i] = sums[i];
+        }
         store_vector(epilogue, result, lanes, s, offsets, first, count, kept);
     }
 }

@@ -33,27 +33,52 @@ static inline int64_t es_clamp(int64_t value, int64_t low, int64_t high) {
     return value < low ? low : value > high ? high : value;
 }
 
+/* Fills a plane whose rows lie end to end, so that one store clears the gap between two. */
+static void es_fill_plane(char *to, const char *from, int64_t bytes, es_axis x, es_axis y) {
+    const int64_t low = es_clamp(-x.start, 0, x.length),
+                  high = es_clamp(x.extent - x.start, low, x.length);
+    const int64_t top = es_clamp(-y.start, 0, y.length),
+                  bottom = es_clamp(y.extent - y.start, top, y.length);
+    const int64_t row = (high - low) * bytes, gap = y.pitch - row;
+    char *end = to + y.length * y.pitch;
+    if (from && row && top < bottom) {
+        es_move(to, 0, top * y.pitch + low * bytes);
+        to += top * y.pitch + low * bytes;
+        from += (y.start + top) * y.stride + (x.start + low) * bytes;
+        for (int64_t left = bottom - top; left > 1; left--, to += y.pitch, from += y.stride) {
+            es_move(to, from, row);
+            if (gap <= 16 && y.pitch >= 16) es_move(to + row, 0, 16);
+            else es_move(to + row, 0, gap);
+        }
+        es_move(to, from, row);
+        to += row;
+    }
+    es_move(to, 0, end - to);
+}
+
 /* Fills the box along its two innermost axes. */
 static void es_fill_rows(char *to, const char *from, int64_t bytes, es_axis x, es_axis y) {
     const int64_t low = es_clamp(-x.start, 0, x.length),
                   high = es_clamp(x.extent - x.start, low, x.length);
     const bool is_dense = x.pitch == bytes && (!from || x.stride == bytes);
+    const int64_t together = y.pitch == x.length * bytes ? y.length : 1;
     for (int64_t at = y.start; at < y.start + y.length; at++, to += y.pitch) {
+        if (is_dense) {
+            es_fill_plane(to, from, bytes, x,
+                          (es_axis){at, together, y.extent, y.stride, x.length * bytes});
+            if (together > 1) return;
+            continue;
+        }
         const bool exists = from && 0 <= at && at < y.extent && low < high;
+        if (!exists && bytes == 4) {
+            for (int64_t i = 0; i < x.length; i++) es_move(to + i * x.pitch, 0, 4);
+            continue;
+        }
         const char *row = exists ? from + at * y.stride + (x.start + low) * x.stride : 0;
-        if (is_dense && row) {
-            es_move(to, 0, low * bytes);
-            es_move(to + low * bytes, row, (high - low) * bytes);
-            es_move(to + high * bytes, 0, (x.length - high) * bytes);
-        } else if (is_dense) {
-            es_move(to, 0, x.length * bytes);
-        } else {
-            for (int64_t i = 0; i < x.length; i++) {
-                if (row && low <= i && i < high)
-                    es_move(to + i * x.pitch, row + (i - low) * x.stride, bytes);
-                else
-                    es_move(to + i * x.pitch, 0, bytes);
-            }
+        for (int64_t i = 0; i < x.length; i++) {
+            if (row && low <= i && i < high)
+                es_move(to + i * x.pitch, row + (i - low) * x.stride, bytes);
+            else es_move(to + i * x.pitch, 0, bytes);
         }
     }
 }
