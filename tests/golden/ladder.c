@@ -1181,6 +1181,26 @@ NOINLINE void store_vector(char *result, const vector_table *lanes, int64_t s,
     }
 }
 
+/* Does what store_vector does for up to MAX_MR steps, and in one pass where the vector is plain. */
+INLINE void store_rows(const int count, char *result, const vector_table *lanes, int64_t s,
+                       const steps *rows, int64_t first, vec sums[]) {
+    const vector_ref at = lanes->at[s];
+    const int64_t *offsets = rows->offsets + first;
+    /* An epilogue that IS_LIGHT is short enough to be repeated for each row. */
+    bool is_direct = at.plain;
+    if (is_direct) {
+        UNROLL for (int i = 0; i < MAX_MR; i++) {
+            if (i == count) break;
+            store_plain(result + at.start + offsets[i], sums[i]);
+        }
+    } else {
+        vec kept[MAX_MR];
+        UNROLL for (int i = 0; i < MAX_MR; i++)
+            if (i < count) kept[i] = sums[i];
+        store_vector(result, lanes, s, offsets, count, kept);
+    }
+}
+
 /* Staging keeps a block of sums in scratch memory until it can be written in C's own order. */
 
 enum { STAGED = A }; /* In a box, the dense block's strides take A's place. */
@@ -1270,9 +1290,7 @@ INLINE void unstage_steps(const int count, const staging *given, const char *sta
             const vector_ref at = to.at[s];
             UNROLL for (int i = 0; i < count; i++) store_plain(c + at.start + rows[i], sums[i]);
         } else {
-            vec kept[PER_LANE128];
-            UNROLL for (int i = 0; i < count; i++) kept[i] = sums[i];
-            store_vector(c, &given->to, s, given->to_steps.offsets + first, count, kept);
+            store_rows(count, c, &given->to, s, &given->to_steps, first, sums);
         }
     }
 }
@@ -1716,7 +1734,6 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
     const tiling *rows = &at->rows->tiles, *columns = &at->columns->tiles;
     const int64_t chunks = columns->tiles > t->plan->chunk_tiles
         ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
-    const microkernel_set *table = &microkernels;
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
         end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
         enqueue_next_blocks(t, &job->ahead, next, chunk, chunks);
@@ -1724,6 +1741,7 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
         spread_queue(&job->ahead, tiles * divide_up(job->kc, STEPS_PER_BURST));
         for (int64_t entry = 0; entry < 1; entry++) {
             select_batch_entry(t, job, at, entry);
+            const microkernel_set *table = &microkernels;
             macrokernel(table, job, rows, columns, first, end);
         }
     }

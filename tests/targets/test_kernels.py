@@ -36,7 +36,7 @@ MIXED = ["float16", "bfloat16", "float32,complex128,complex128", "int8,uint16,in
 
 # Shapes that reach what random ones rarely do: non-temporal stores, several ragged axes,
 # interleaved matrices, vectors that span two runs, three adjacent steps or vectors, runs of
-# one 128-bit lane, and runs that repeat in an operand.
+# one 128-bit lane, runs that repeat in an operand, and narrow matrices that are read in place.
 CHOSEN = [
     ("akc,dk->cda", [(96, 9, 80), (5, 9)]),
     ("ki,jk->ij", [(70, 90), (130, 70)]),
@@ -51,6 +51,8 @@ CHOSEN = [
     ("ca,a->ac", [(3, 70), (70,)]),
     ("ir,jr->ijr", [(11, 3), (71, 3)]),
     ("kjr,rik->ijr", [(2, 45, 2), (2, 13, 2)]),
+    ("k,ik->i", [(301,), (7, 301)]),
+    ("ki,k->i", [(9, 301), (9,)]),
 ]
 
 
@@ -108,6 +110,8 @@ def test_the_cases_reach_every_feature():
     seen = {(x.family, x.vector_group, *(access.name for access in x.access)) for x in schedules}
     assert len(seen) >= 13, seen
     assert any(x.non_temporal for x in schedules)
+    narrow = [case[0] for case in draw_cases(machine.AVX2, ["float16"] * 3, 0)]
+    assert {x.vector_group for x in narrow if x.access[0].name == "WIDENED"} == {0, 1}
     assert any(x.prefetches_scratch for x in schedules)
     assert all(any(x.interleaves_prefetch[operand] for x in schedules) for operand in (0, 1))
     assert all(any(x.packs_one_period[operand] for x in schedules) for operand in (0, 1))

@@ -40,10 +40,15 @@ def test_kernels_with_one_plan_keep_their_own_constants():
             assert np.array_equal(kernel(x=np.asfortranarray(x)), reference(x))
 
 
-def test_a_first_call_without_its_input_spoils_nothing():
-    (kernel, reference), (x,) = layer_for(0), images(1)
+@pytest.mark.parametrize("reduction", ["sum", "max"])
+def test_a_first_call_without_its_input_spoils_nothing(reduction):
+    rng = np.random.default_rng(0)
+    x, w = (small_integers(rng, shape, "float32") for shape in ((90, 100), (200, 100)))
+    text, sizes = f"y[n,m] = {reduction}(x[n,c] * w[m,c])", {"n": 90, "m": 200, "c": 100}
+    kernel = es.compile(text, sizes, dtype="float32", constants={"w": w})
+    assert "w packed once for all calls" in str(kernel.explain())
     assert not np.any(kernel(x=None))
-    assert np.array_equal(kernel(x=x), reference(x))
+    assert np.array_equal(kernel(x=x), getattr(np, reduction)(x[:, None] * w, axis=2))
 
 
 def test_first_calls_may_meet():

@@ -169,7 +169,7 @@ def without(plan: Plan, absent: frozenset[str]) -> Plan:
             value = map_reads(
                 statement.epilogue, lambda x: as_zeros(x) if is_times or x.tensor in lacking else x
             )
-            return replace(node, statement=replace(statement, epilogue=value))
+            return replace(node, statement=replace(statement, epilogue=value), absent=lacking)
         assert isinstance(node, Launch | Deferred)
         return replace(node, absent=lacking)
 

@@ -68,7 +68,7 @@ class Launch:
     def absent_bits(self) -> int:
         """A product's kernel takes a bit for its sum, and one for each read of its epilogue."""
         if not self.absent or isinstance(self.statement, Fused) or not self.statement.terms:
-            return 0
+            return int(bool(self.absent) and self.is_product)
         reads = (self.statement.factors[0], *self.statement.extras)
         return sum((access.tensor in self.absent) << bit for bit, access in enumerate(reads))
 

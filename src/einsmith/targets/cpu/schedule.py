@@ -23,6 +23,7 @@ class OperandAccess(IntEnum):
     PACKED = 1
     BROADCAST = 2
     ABSENT = 3
+    WIDENED = 4  # It is read in place, though it is narrower than the sums.
 
 
 class CpuAxisGroup(NamedTuple):

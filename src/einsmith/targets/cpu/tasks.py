@@ -19,6 +19,7 @@ _WORTH_EVENING = 8  # A longer search pays if each thread has this many times it
 _PART_BYTES_PER_THREAD = 2 << 20  # The parts of a split-K sum may take this much memory,
 _OPERANDS_OVER_PARTS = 4  # and this many times less than the operands.
 _SHORTER, _LONGER = 2 / 3, 4 / 3  # A range of blocks is also tried at these shares of its length.
+_LOPSIDED = 1.08  # Two threads that take this many times the mean may do better with finer tasks.
 _WORTH_DIVIDING = 0.995  # More tasks must cut the time to this share.
 
 
@@ -97,7 +98,10 @@ def _by_halving(
     cycles: float,
     threads: int,
 ) -> TaskPartition:
-    """Divides whichever group is cheapest to divide, for as long as that shortens the run."""
+    """Divides whichever group is cheapest to divide, for as long as that shortens the run.
+
+    While the threads' shares are uneven, it looks past a step that gains nothing.
+    """
     axes = [list(group.axes) for group in groups]
 
     def elapsed_cycles(parts: list[int]) -> float:
@@ -108,12 +112,16 @@ def _by_halving(
         share = (ceil_div(tasks, threads) - 1) / tasks + longest * (1 + costs.late_share)
         return _total_cycles(costs, groups, parts, cycles) * share
 
-    best = elapsed_cycles(parts)
-    while trials := _doubled(groups, parts):
-        time, trial = min([(elapsed_cycles(trial), trial) for trial in trials])
-        if time > best * _WORTH_DIVIDING:
+    best, trial = elapsed_cycles(parts), parts
+    is_long = cycles > threads * _WORTH_EVENING * costs.least_cycles
+    while trials := _doubled(groups, trial):
+        time, trial = min([(elapsed_cycles(each), each) for each in trials])
+        if time <= best * _WORTH_DIVIDING:
+            best, parts = time, trial
+        elif not is_long or best * threads < _LOPSIDED * _total_cycles(
+            costs, groups, trial, cycles
+        ):
             break
-        best, parts = time, trial
     return TaskPartition(min(threads, prod(parts)), parts, best)
 
 

@@ -288,7 +288,9 @@ class DirectCandidate:
         axes = zip((x.extent for x in self._outputs), blocks, strict=True)
         ways = [tasks.DivisibleGroup(self._block_count(), axes)]
         partition = tasks.partition(g.costs, ways, self.estimate.cycles, threads)
-        is_hidden = self._has_channels and self.estimate.bound == "arithmetic" and g.is_beyond_l2(self._a)
+        is_hidden = (
+            self._has_channels and self.estimate.bound == "arithmetic" and g.is_beyond_l2(self._a)
+        )
         is_far = g.first_level is g.dram or is_hidden
         return CpuSchedule(
             "direct",

@@ -8,6 +8,7 @@ from einsmith.integers import ceil_div, round_up
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu.digits import SLACK, BlockBudget, cut
 from einsmith.targets.cpu.gemm.batches import with_more_entries
+from einsmith.targets.cpu.gemm.sharing import is_kept
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, product_of
 from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES
 from einsmith.targets.cpu.microkernels import Microkernel
@@ -46,8 +47,10 @@ _WRITE_BOUND = 4  # Writing C is what counts if it is this many times the larger
 _STRETCHED_MC = 4  # A block that follows a stretch of C may have this many times the usual rows.
 _LONGER, _SHORTER = 3 / 2, 2 / 3  # A block that must change takes a step of this size.
 _BEST_EQUAL_BLOCK = 1.2  # Of equal blocks, those a little wider than NC repeat the least work.
+_NEARLY_EQUAL = 1.04
 _CONTESTED_KC = 2  # KC grows by this to hold a run of each operand, or by less if sides are long.
 _STREAMED_KC_SHARE, _STREAMED_KC_PER_ROW = 1 / 4, 3  # A shorter KC leaves B's rows longer runs.
+_KEPT_KC = 2  # A packed constant streams past a few rows best in long, narrow blocks.
 _PREFETCHING_K = 128  # A longer sum leaves time to prefetch the result's lines.
 _SHORT_RUN_BYTES = 1024
 
@@ -111,10 +114,12 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
             mc, nc = _for_a_grid(g, roles, min(mc, m), min(nc, n), unit, each)
         elif min(m, nc) < n < wanted * nc and n >= _LEAST_SHARED_VECTORS * g.lanes * threads:
             nc = ceil_div(n, ceil_div(n, nc * threads) * threads)
-            if len(roles.columns) == 1 and (equal := _equal_block(g, n, nc, threads)):
+            if len(roles.columns) == 1 and (equal := _equal_block(g, roles, nc, threads)):
                 nc = unit = equal
         elif n <= nc * threads:
             mc = min(mc, max(roles.row_unit, m // wanted))
+        if threads == FEW_THREADS and is_kept(g, roles.b):  # Tasks then repeat no packing.
+            mc = min(mc, max(2 * roles.row_unit, m // wanted)) if m > _FEW_ROWS else mc
 
     columns = BlockBudget(roles.columns, max(nc, _WIDE_TILE * g.lanes), unit, holds_vectors=True)
     k_unit = max(_KC_UNIT, roles.microkernel.depth)
@@ -167,13 +172,17 @@ def _for_a_grid(
     return min(mc, fine, max(least, int(rows) // BLOCKS_PER_THREAD)), nc
 
 
-def _equal_block(g: Geometry, n: int, nc: int, threads: int) -> int:
-    """Returns a size near `nc` that gives all threads equal numbers of whole lines, or 0."""
-    line = LINE_BYTES // g.scalar_bytes
-    least = max(_WIDE_TILE * g.lanes, int(nc * _SHORTER))
-    sizes = range(least // line * line, int(nc * _LONGER) + line, line)
-    equal = [size for size in sizes if size >= _WIDE_TILE * g.lanes and n % (size * threads) == 0]
-    return min(equal, key=lambda size: abs(size - _BEST_EQUAL_BLOCK * nc), default=0)
+def _equal_block(g: Geometry, roles: GemmRoles, nc: int, threads: int) -> int:
+    """Returns a size near `nc` that gives all threads equal shares, or nearly so, or else 0."""
+    n, is_along_c = g.count(roles.columns), g.fastest[C] in roles.columns
+    step = LINE_BYTES // g.scalar_bytes if is_along_c else g.lanes
+    least = round_up(max(_WIDE_TILE * g.lanes, int(nc * _SHORTER)), step)
+
+    def rank(size: int) -> tuple[int, float]:
+        return round_up(n, size * threads), abs(size - _BEST_EQUAL_BLOCK * nc)
+
+    best = min(range(least, int(nc * _LONGER) + step, step), key=rank, default=0)
+    return best if best and rank(best)[0] <= _NEARLY_EQUAL * n else 0
 
 
 def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[int, int]:
@@ -182,7 +191,9 @@ def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[
     kc = min(KC_BYTES // g.scalar_bytes, _USUAL_KC) * roles.density
     if _compete(g, A, B, g.k_axes):  # The block must hold a run of each operand.
         kc = int(kc * (_CONTESTED_KC if min(m, n) < _LONG_SIDE else _LONGER))
-    if m <= _FEW_ROWS and g.is_beyond_l2(roles.b):
+    if m <= _FEW_ROWS and is_kept(g, roles.b):
+        kc *= _KEPT_KC
+    elif m <= _FEW_ROWS and g.is_beyond_l2(roles.b):
         # B is used so few times that fetching it is what counts, and that wants long runs.
         budget = (
             max(budget, _CONTESTED_STREAMED_B_BYTES)

@@ -17,7 +17,8 @@ typedef struct {
 INLINE shared_blocks make_shared_blocks(const arrays *data, int64_t kept_bytes,
                                         int64_t block_vectors) {
     char *memory = kept_bytes ? (char *)data->extras[EXTRAS % MAX_EXTRAS] : data->shared;
-    if (!SHARES_B || !memory) return (shared_blocks){.slots = 0};
+    /* Zeros stand in for the factors of an absent sum, and later calls must not find those. */
+    if (!SHARES_B || !memory || data->absent & 1) return (shared_blocks){.slots = 0};
     const int64_t bytes = kept_bytes ? kept_bytes : data->shared_bytes, start = flag_bytes(bytes);
     const int64_t fitting = (bytes - start) / (block_vectors * VECTOR_BYTES);
     return (shared_blocks){(int64_t *)memory, (vec *)(memory + start), smaller(fitting, start / 8),

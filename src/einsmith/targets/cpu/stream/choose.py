@@ -30,7 +30,7 @@ _LEAST_STEPS, _LEAST_STEPS_ALONG_K, _LEAST_CROSSING_STEPS, _MOST_STEPS = 8, 4, 3
 _STEP_UNIT = 4
 _STEPS_OF_WINDOWS = 64
 _MOST_STREAMS, _STREAM_BYTES = 16, 256  # Only a longer run than this counts as a stream.
-_SHORT_RUN_VECTORS = 8
+_SHORT_RUN_VECTORS, _FEW_USES = 8, 2
 _CONTINUED_RUNS = 4  # A run that goes on in the next block is steady if so many make a steady one.
 _NOT_PREFETCHED = 8  # A tensor that is this many times smaller than the largest is not prefetched.
 
@@ -85,6 +85,16 @@ def _better_blocked(
         StreamCandidate(g, lead, large, threads, along_k, lacking),
         key=lambda x: x.estimate.cycles,
     )
+
+
+def _can_widen(g: Geometry, tensor: int, run: int) -> bool:
+    """Only whole vectors widen quickly, and what is used often is better widened just once."""
+    if g.native[tensor] or tensor == C or not g.view.has_b or g.view.semiring:
+        return False
+    is_small_integer = g.view.dtypes[tensor].kind in "biu" and g.itemsize[tensor] < 4
+    is_quick = g.half[tensor] or (is_small_integer and g.scalar_bytes == 4)
+    uses = g.view.multiply_adds * g.itemsize[tensor] / g.bytes[tensor]
+    return is_quick and uses <= _FEW_USES and run >= _SHORT_RUN_VECTORS * g.lanes
 
 
 class _StreamOption(NamedTuple):
@@ -146,7 +156,8 @@ class StreamCandidate:
             for t in large
             if g.fastest[t] >= 0
         }
-        if all(g.native) and not crosses and [step for _, step in fastest] == [1]:
+        is_widened = len(large) == 1 and _can_widen(g, large[0], g.extents[g.fastest[large[0]]])
+        if (all(g.native) or is_widened) and not crosses and [step for _, step in fastest] == [1]:
             positions *= _UNPACKED_GROWTH
         lane_count, step_count = g.count(lanes), g.count(steps)
         work, wanted = lane_count * step_count, tasks.BLOCKS_PER_THREAD * threads
@@ -186,6 +197,11 @@ class StreamCandidate:
             self._cheaper_packing(t, lanes) if how == OperandAccess.PACKED else (0, False)
             for t, how in ((A, a), (B, b))
         )
+        widened, widening = self._widened(lanes, (a, b)), g.costs.load.widening_cycles
+        if widened == A and a_cycles > widening:
+            a, a_cycles, a_period = OperandAccess.WIDENED, widening, False
+        elif widened == B and b_cycles > widening:
+            b, b_cycles, b_period = OperandAccess.WIDENED, widening, False
         rearranging = vectors * (a_cycles + b_cycles)
         if self._along_k:
             masked = (lanes.run % g.lanes != 0) / ceil_div(lanes.run, g.lanes)
@@ -220,6 +236,20 @@ class StreamCandidate:
             return OperandAccess.BROADCAST
         is_adjacent = g.adjacent(tensor, run_axes, self._blocks)[1] == lanes.run
         return OperandAccess.IN_PLACE if is_adjacent and g.native[tensor] else OperandAccess.PACKED
+
+    def _widened(self, lanes: VectorLayout, access: tuple[OperandAccess, ...]) -> int | None:
+        """Returns the matrix of a matrix-vector product, if it is narrow and can stay in place."""
+        g = self._g
+        if self._along_k:
+            tensor = B if self._steps and not g.strides[A][self._steps[0]] else A
+        elif OperandAccess.BROADCAST in access:
+            tensor = A + B - access.index(OperandAccess.BROADCAST)
+        else:
+            return None
+        if not _can_widen(g, tensor, lanes.run):
+            return None
+        _, adjacent = g.adjacent(tensor, lanes.order[: lanes.run_rank], self._blocks)
+        return tensor if adjacent == lanes.run else None
 
     def _cheaper_packing(self, tensor: int, lanes: VectorLayout) -> tuple[float, bool]:
         """Returns the cycles to pack, and whether only one period of each run is packed."""
@@ -268,7 +298,8 @@ class StreamCandidate:
             return False
         if tensor == C:
             return g.bytes[C] >= FRESH_BYTES
-        if self._option.access[tensor] != OperandAccess.IN_PLACE or g.has_windows[tensor]:
+        stays = self._option.access[tensor] in (OperandAccess.IN_PLACE, OperandAccess.WIDENED)
+        if not stays or g.has_windows[tensor]:
             return False
         goes_on = self._along_k or run >= memory.long_run_bytes
         least_bytes = memory.steady_run_bytes // (_CONTINUED_RUNS if goes_on else 1)

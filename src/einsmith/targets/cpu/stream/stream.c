@@ -164,7 +164,10 @@ INLINE int64_t aim(const pass *job, int operand, const char *source, packing *pa
 
 /* Unused lanes must add zero, so nothing is broadcast along K. */
 INLINE void sum_block(const plan *p, pass *job) {
-    if (p->along_k && p->access[B] == ABSENT) along_alone(job);
+    const bool widens = p->access[A] == WIDENED && bytes_of(A_TYPE) < SCALAR_BYTES;
+    if (widens && p->along_k) along_widened(job);
+    else if (widens) across_widened(job);
+    else if (p->along_k && p->access[B] == ABSENT) along_alone(job);
     else if (p->along_k) along_with_vectors(job);
     else if (p->access[B] == ABSENT) across_alone(job);
     else if (p->access[B] == BROADCAST) across_with_broadcast(job);

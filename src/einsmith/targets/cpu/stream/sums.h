@@ -2,7 +2,8 @@
 #include "kernels/prefetch.h"
 #include "kernels/epilogue.h"
 
-typedef enum { IN_PLACE, PACKED, BROADCAST, ABSENT } access; /* Only B is broadcast or absent. */
+/* Only B is broadcast or absent. Only A is widened, as it is read in place. */
+typedef enum { IN_PLACE, PACKED, BROADCAST, ABSENT, WIDENED } access;
 
 enum { IN_FLIGHT = 4 }; /* This many independent sums hide the latency of an addition. */
 
@@ -36,6 +37,7 @@ typedef struct {
 /* A pass's tables and addresses, copied to where no store to the result can seem to change them. */
 typedef struct {
     const char *a, *b;
+    bool widens_a;
     const int64_t *a_vectors, *b_vectors, *a_steps, *b_steps;
     const vector_ref *refs;
     int64_t vector_count, vectors_per_run, step_count;
@@ -47,10 +49,11 @@ typedef struct {
     char *c;
 } locals;
 
-INLINE locals locals_of(const pass *job) {
+INLINE locals locals_of(const pass *job, const bool widens_a) {
     const lane_tables *lanes = job->lanes;
     const step_tables *steps = job->steps;
     locals l;
+    l.widens_a = widens_a;
     l.a = job->operands[A], l.b = job->operands[B], l.c = job->c;
     l.a_vectors = lanes->offsets[A], l.b_vectors = lanes->offsets[B];
     l.a_steps = steps->offsets[A], l.b_steps = steps->offsets[B];
@@ -86,23 +89,25 @@ INLINE vec close_sum(const access b_access, const locals *l, const open_sum *sum
     return (void)b_access, by_real;
 }
 
-INLINE vec load_operand(const bool masked, const char *at, int width) {
-    return masked ? load_first(SUM_TYPE, at, width) : load(SUM_TYPE, at);
+INLINE element_type type_of_a(const locals *l) { return l->widens_a ? A_TYPE : SUM_TYPE; }
+
+INLINE vec load_operand(element_type type, const bool masked, const char *at, int width) {
+    return masked ? load_first(type, at, width) : load(type, at);
 }
 
 /* Loads one part of each element of B, into all the parts of its lane. */
 INLINE vec load_b(const access b_access, const bool masked, const int part, const char *at,
                   int width) {
     if (b_access == BROADCAST) return splat_part(B_TYPE, at, part);
-    return repeat_part(load_operand(masked, at, width), part);
+    return repeat_part(load_operand(SUM_TYPE, masked, at, width), part);
 }
 
 /* Adds one term to each of `count` sums. With `shares_b`, b[0] serves them all. */
 INLINE void add_terms(const access b_access, const bool masked, const bool shares_b,
-                      const int count, const char *const a[], int64_t a_offset,
+                      const int count, const locals *l, const char *const a[], int64_t a_offset,
                       const char *const b[], int64_t b_offset, int width, open_sum sums[]) {
     UNROLL for (int i = 0; i < count; i++) {
-        const vec x = load_operand(masked, a[i] + a_offset, width);
+        const vec x = load_operand(type_of_a(l), masked, a[i] + a_offset, width);
         if (b_access == ABSENT) {
             sums[i].by_part[0] = add_sums(sums[i].by_part[0], x);
             continue;
@@ -122,20 +127,20 @@ INLINE void sum_across(const access b_access, const bool masked, const bool shar
     open_sum sums[IN_FLIGHT];
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) sums[i] = empty_sum();
     UNROLL for (int i = 0; b_access == ABSENT && i < count; i++) sums[i].by_part[0] = l->start;
-    add_terms(b_access, masked, shares_b, count, a, 0, b, 0, width, sums);
+    add_terms(b_access, masked, shares_b, count, l, a, 0, b, 0, width, sums);
     int64_t k = 1;
     if (count == 1
         && l->step_count > 4 * IN_FLIGHT) { /* A lone vector spreads its steps over the sums. */
         for (; k + IN_FLIGHT <= l->step_count; k += IN_FLIGHT) {
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                add_terms(b_access, masked, false, 1, a, l->a_steps[k + i], b, l->b_steps[k + i],
+                add_terms(b_access, masked, false, 1, l, a, l->a_steps[k + i], b, l->b_steps[k + i],
                           width, sums + i);
             }
         }
         UNROLL for (int i = 1; i < IN_FLIGHT; i++) add_sum(sums, &sums[i]);
     }
     for (; k < l->step_count; k++)
-        add_terms(b_access, masked, shares_b, count, a, l->a_steps[k], b, l->b_steps[k], width,
+        add_terms(b_access, masked, shares_b, count, l, a, l->a_steps[k], b, l->b_steps[k], width,
                   sums);
     UNROLL for (int i = 0; i < count; i++) totals[i] = close_sum(b_access, l, &sums[i]);
     if (l->resumes) {
@@ -166,7 +171,8 @@ INLINE void sum_listed_vectors(const access b_access, const bool masked, const i
 /* Vectors that follow one another in a run need no tables. Returns the first that it left. */
 INLINE int64_t sum_adjacent_vectors(const access b_access, pass *job, const locals *l, int64_t s,
                                     int64_t end, bool stores) {
-    const int64_t b_pitch = b_access == IN_PLACE ? VECTOR_BYTES : 0,
+    const int64_t a_pitch = LANES * bytes_of(type_of_a(l)),
+                  b_pitch = b_access == IN_PLACE ? VECTOR_BYTES : 0,
                   c_pitch = LANES * bytes_of(C_TYPE);
     const char *a_run = l->a + l->a_vectors[s], *b_run = l->b + l->b_vectors[s];
     char *c = l->c + l->refs[s].start;
@@ -174,7 +180,7 @@ INLINE int64_t sum_adjacent_vectors(const access b_access, pass *job, const loca
         prefetch_some(&job->ahead);
         const char *a[IN_FLIGHT], *b[IN_FLIGHT];
         UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-            a[i] = a_run + i * VECTOR_BYTES;
+            a[i] = a_run + i * a_pitch;
             b[i] = b_run + i * b_pitch;
         }
         vec sums[IN_FLIGHT];
@@ -184,7 +190,7 @@ INLINE int64_t sum_adjacent_vectors(const access b_access, pass *job, const loca
         } else {
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) l->partials[s + i] = sums[i];
         }
-        a_run += IN_FLIGHT * VECTOR_BYTES, b_run += IN_FLIGHT * b_pitch, c += IN_FLIGHT * c_pitch;
+        a_run += IN_FLIGHT * a_pitch, b_run += IN_FLIGHT * b_pitch, c += IN_FLIGHT * c_pitch;
     }
     return s;
 }
@@ -202,7 +208,7 @@ INLINE void sum_runs_sharing_b(const int count, pass *job, const locals *l, int6
             sums[i] = empty_sum();
         }
         for (int64_t k = 0; k < l->step_count; k++)
-            add_terms(IN_PLACE, false, true, count, a, l->a_steps[k], &b, l->b_steps[k], LANES,
+            add_terms(IN_PLACE, false, true, count, l, a, l->a_steps[k], &b, l->b_steps[k], LANES,
                       sums);
         UNROLL for (int i = 0; i < count; i++) {
             vec *partial = &l->partials[s + i * l->vectors_per_run];
@@ -264,8 +270,8 @@ NOINLINE void store_block(const pass *job) {
     }
 }
 
-INLINE void stream_across(const access b_access, pass *job) {
-    const locals l = locals_of(job);
+INLINE void stream_across(const access b_access, const bool widens_a, pass *job) {
+    const locals l = locals_of(job, widens_a);
     const bool full = l.refs->width == LANES;
     const bool stores = job->is_last_k && job->epilogue.is_identity
         && job->lanes->c_vectors.all_plain && (full || is_native(C_TYPE));
@@ -295,24 +301,25 @@ INLINE void add_runs(const access b_access, const bool shares_b, const int count
                      vec totals[IN_FLIGHT]) {
     open_sum sums[IN_FLIGHT] = {0};
     const int last_width = l->refs[l->vectors_per_run - 1].width;
-    const int64_t whole_bytes = (l->vectors_per_run - (last_width < LANES)) * VECTOR_BYTES;
+    const int64_t a_pitch = LANES * bytes_of(type_of_a(l)), growth = VECTOR_BYTES / a_pitch;
+    const int64_t whole_bytes = (l->vectors_per_run - (last_width < LANES)) * a_pitch;
     for (int64_t s = 0; s < l->vector_count; s += l->vectors_per_run) {
         const int64_t a_run = l->a_vectors[s], b_run = l->b_vectors[s];
         int64_t at = 0;
-        for (; count == 1 && at + IN_FLIGHT * VECTOR_BYTES <= whole_bytes;
-             at += IN_FLIGHT * VECTOR_BYTES) {
+        for (; count == 1 && at + IN_FLIGHT * a_pitch <= whole_bytes; at += IN_FLIGHT * a_pitch) {
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                const int64_t next = at + i * VECTOR_BYTES;
-                add_terms(b_access, false, false, 1, a, a_run + next, b, b_run + next, LANES,
-                          sums + i);
+                const int64_t next = at + i * a_pitch;
+                add_terms(b_access, false, false, 1, l, a, a_run + next, b, b_run + next * growth,
+                          LANES, sums + i);
             }
         }
         prefetch_some(&job->ahead);
-        for (; at < whole_bytes; at += VECTOR_BYTES)
-            add_terms(b_access, false, shares_b, count, a, a_run + at, b, b_run + at, LANES, sums);
+        for (; at < whole_bytes; at += a_pitch)
+            add_terms(b_access, false, shares_b, count, l, a, a_run + at, b, b_run + at * growth,
+                      LANES, sums);
         if (last_width < LANES)
-            add_terms(b_access, true, shares_b, count, a, a_run + at, b, b_run + at, last_width,
-                      sums);
+            add_terms(b_access, true, shares_b, count, l, a, a_run + at, b, b_run + at * growth,
+                      last_width, sums);
     }
     UNROLL for (int i = count; i < IN_FLIGHT; i++) add_sum(sums, &sums[i]);
     UNROLL for (int i = 0; i < count; i++) totals[i] = close_sum(b_access, l, &sums[i]);
@@ -352,8 +359,8 @@ INLINE void sum_along(const access b_access, const int count, pass *job, const l
     }
 }
 
-INLINE void stream_along(const access b_access, pass *job) {
-    const locals l = locals_of(job);
+INLINE void stream_along(const access b_access, const bool widens_a, pass *job) {
+    const locals l = locals_of(job, widens_a);
     int64_t output = 0;
     for (; output + IN_FLIGHT <= l.step_count; output += IN_FLIGHT)
         sum_along(b_access, IN_FLIGHT, job, &l, output);
@@ -361,7 +368,7 @@ INLINE void stream_along(const access b_access, pass *job) {
 }
 
 NOINLINE void across_sharing_b(pass *job) {
-    const locals l = locals_of(job);
+    const locals l = locals_of(job, false);
     for (int64_t s = 0, runs = l.vector_count / l.vectors_per_run; runs > 0;) {
         const int count = runs % 3 ? 4 : runs >= MOST_SHARING ? MOST_SHARING : 3;
         if (count == MOST_SHARING) sum_runs_sharing_b(MOST_SHARING, job, &l, s);
@@ -374,10 +381,12 @@ NOINLINE void across_sharing_b(pass *job) {
 
 NOINLINE void across_with_vectors(pass *job) {
     if (job->lanes->runs_share_b && job->steps->c_steps.count >= 4) across_sharing_b(job);
-    else stream_across(IN_PLACE, job);
+    else stream_across(IN_PLACE, false, job);
 }
 
-NOINLINE void across_with_broadcast(pass *job) { stream_across(BROADCAST, job); }
-NOINLINE void across_alone(pass *job) { stream_across(ABSENT, job); }
-NOINLINE void along_with_vectors(pass *job) { stream_along(IN_PLACE, job); }
-NOINLINE void along_alone(pass *job) { stream_along(ABSENT, job); }
+NOINLINE void across_with_broadcast(pass *job) { stream_across(BROADCAST, false, job); }
+NOINLINE void across_alone(pass *job) { stream_across(ABSENT, false, job); }
+NOINLINE void along_with_vectors(pass *job) { stream_along(IN_PLACE, false, job); }
+NOINLINE void across_widened(pass *job) { stream_across(BROADCAST, true, job); }
+NOINLINE void along_widened(pass *job) { stream_along(IN_PLACE, true, job); }
+NOINLINE void along_alone(pass *job) { stream_along(ABSENT, false, job); }
