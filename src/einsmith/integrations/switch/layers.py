@@ -134,7 +134,7 @@ def _batch_norm(host: Any, x: Any, *rest: Any) -> Any:
         elif not 0 < eps < inf or any(each.shape != x.shape[1:2] for each in given):
             kind.verdict = Verdict.ARGUMENTS
         else:
-            _learn_norm(kind, x, results[0].stride(), *tensors[:2], eps)
+            _learn_norm(kind, x, results[0].stride(), tensors[0], tensors[1], eps)
     return results
 
 

@@ -117,7 +117,8 @@ def _as_tables(forest: Forest, sums: slice) -> tuple[dict[str, Any], dict[str, A
     for tree, weights in forest.trees:
         numbers = {~at: ~entries.start_of(leaf[sums]) for at, leaf in enumerate(weights)}
         for at in reversed(range(len(tree.columns))):
-            split = (tree.columns[at], tree.thresholds[at], *map(numbers.get, tree.children[at]))
+            children = (numbers[child] for child in tree.children[at])
+            split = (tree.columns[at], tree.thresholds[at], *children)
             numbers[at] = splits.setdefault(split, len(splits))
         roots.append(numbers[0])
     table = np.array(list(splits))

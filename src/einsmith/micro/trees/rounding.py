@@ -87,9 +87,8 @@ def _pruned(tree: DecisionTree, weights: Array, given: InputFormat) -> WeightedT
     root = becomes[0 if splits else ~0]
     table = np.array(list(kept)[: max(root + 1, 0)][::-1], np.int64).reshape(-1, 4)
     children = np.where(table[:, 2:] < 0, table[:, 2:], root - table[:, 2:])
-    return WeightedTree(
-        DecisionTree(*table[:, :2].T, children), distinct if root >= 0 else distinct[[~root]]
-    )
+    rounded = DecisionTree(table[:, 0], table[:, 1], children)
+    return WeightedTree(rounded, distinct if root >= 0 else distinct[[~root]])
 
 
 def _decided(forest: Forest) -> Forest:

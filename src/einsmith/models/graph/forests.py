@@ -62,4 +62,5 @@ class Forest:
         # Votes that tie must not be parted by the rounding of their float32 weights.
         slack = 0 if sums.dtype.kind == "i" else 2e-7 * abs(sums).max(axis=1, keepdims=True)
         is_best = sums >= sums.max(axis=1, keepdims=True) - slack
-        return np.take(self.labels, is_best.argmax(axis=1))[:, None]
+        labels: Array = np.take(self.labels, is_best.argmax(axis=1))
+        return labels[:, None]

@@ -47,9 +47,9 @@ def state_pairs(
         left = [
             (x, y) for x in others for y in [*outputs][1:] if inputs[x].shape == outputs[y].shape
         ]
-        if left := [f"{x}={y}" for x, y in left if x not in pairs and y not in pairs.values()]:
+        if hints := [f"{x}={y}" for x, y in left if x not in pairs and y not in pairs.values()]:
             notes.append(
-                f"if there is {'more ' * bool(pairs)}state, name it all: --state {left[0]:.200}"
+                f"if there is {'more ' * bool(pairs)}state, name it all: --state {hints[0]:.200}"
             )
     else:
         pairs = dict(asked)

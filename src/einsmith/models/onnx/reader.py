@@ -69,8 +69,8 @@ class Reader:
             return None if proto is None else loaded(tensor.name, proto, self._folder)
 
         masks = Masks(self._steps, graph.outputs, load)
-        nodes = masks.applied_to(with_repeats(graph.nodes, self._steps))
-        nodes = tuple(with_widths(with_views(nodes, self._steps), self._steps))
+        masked = masks.applied_to(with_repeats(graph.nodes, self._steps))
+        nodes = tuple(with_widths(with_views(masked, self._steps), self._steps))
         notes += masks.notes
         return replace(graph, nodes=nodes)
 

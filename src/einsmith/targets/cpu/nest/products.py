@@ -204,7 +204,7 @@ class _Blocker:
             ranges = [x.subscripts[axis].range(sizes) for x in uses]
             lows.append(min(low for low, _ in ranges))
             shape.append(max(high for _, high in ranges) + 1 - lows[-1])
-            is_kept = own.index in self._plain and own.index not in subscripts
+            is_kept = own.index in self._plain and own not in subscripts
             subscripts.append(own if is_kept else sizes.sized(f"{tensor}'{axis}", shape[-1]))
 
         def rank(axis: int) -> int:

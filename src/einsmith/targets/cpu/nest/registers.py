@@ -76,10 +76,10 @@ def best_registers(
         indices, vector = adjacent, vector if vector in adjacent else None
     best: StageChoice | None = None
     tried: list[str | None] = [vector] if vector else [*indices[:_MOST_VECTORS_TRIED]] or [None]
-    for index in tried:
-        inner = sorted(natural, key=lambda x: x == index)
+    for vector in tried:
+        inner = sorted(natural, key=lambda x: x == vector)
         for order in dict.fromkeys([tuple(natural), tuple(inner)]):
-            own = replace(stage, kept=order, vector=index)
+            own = replace(stage, kept=order, vector=vector)
             turns = _Turns(tiling, own, stage, machine, packable)
             if best and turns.least_cycles() >= best.cycles:
                 break
@@ -193,7 +193,9 @@ class _Turns:
             is_complex = self._stage.roots[0].access.dtype.kind == "c"
             parts = self._costs.complex_product_factor if is_complex else 1
             each = parts / self._machine.costs.core.multiply_adds_per_cycle
-            each -= self._value_cycles(value.arguments[0])
+            each -= sum(
+                self._value_cycles(x) for x in value.arguments if isinstance(x, Application)
+            )
         self._arithmetic[inside, value.indices.union(value.over)] += each
         self._sums[inside][value.indices] += 1
         self._products.update([inside] * is_product(value))
