@@ -110,7 +110,7 @@ def test_cores_are_numbered_by_their_l3(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_an_export_shares_too(is_dynamic, tmp_path, monkeypatch):
+def test_an_export_shares_too(is_dynamic, tmp_path, monkeypatch, library_kernels):
     monkeypatch.setattr(cpu_export, "this_machine", lambda: MACHINE)
     problem = make_problem(PROBLEMS[0][0], parse_sizes(PROBLEMS[0][1]))
     write_export(

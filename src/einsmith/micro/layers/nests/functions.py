@@ -10,8 +10,8 @@ from functools import cache
 import numpy as np
 
 from einsmith.micro.layers.nests.terms import (
+    IntegerTerm,
     Nests,
-    Term,
     broadcast,
     constant_array,
     counting,
@@ -37,7 +37,7 @@ def _fraction(real: float, bits: int = 31) -> int:
     return round(real * 2.0**bits)
 
 
-def _interpolated(table: FlatArray, position: Term, bits: int) -> Term:
+def _interpolated(table: FlatArray, position: IntegerTerm, bits: int) -> IntegerTerm:
     """Reads a table whose entries lie 2^bits apart. The result gains that many bits."""
     entry = (position >> bits).named("entry")
     below = element(table, entry).named("below")
@@ -55,7 +55,7 @@ def _sigmoid_table() -> FlatArray:
     return constant_array("sigmoid_table", [*entries, 32_767, 32_767])
 
 
-def sigmoid(x: Term, layer: integer.Sigmoid) -> Term:
+def sigmoid(x: IntegerTerm, layer: integer.Sigmoid) -> IntegerTerm:
     """Returns the logistic function or tanh, in 32,768ths."""
     scaled = (x * layer.multiplier).rounded(layer.shift).named("argument")
     if layer.is_tanh:
@@ -110,7 +110,9 @@ def write_reduction(nests: Nests, layer: integer.Reduce | integer.ArgExtreme) ->
     inner, x = [every[at] for at in axes], load(nests.inputs[0], *every)
     ranked = -x if layer.is_least else x
     if isinstance(layer, integer.ArgExtreme):
-        value = Term(MaxReduction(loops(inner), ranked.value, True) if loops(inner) else Linear())
+        value = IntegerTerm(
+            MaxReduction(loops(inner), ranked.value, True) if loops(inner) else Linear()
+        )
     elif layer.requantize:
         total = (x - nests.node.inputs[0].zero_point).summed(inner)
         value = total.times(layer.requantize.factor).leveled(layer.requantize)
@@ -125,7 +127,7 @@ def _rows(nests: Nests) -> list[Variable]:
     return counting(row=nests.output.size // length, i=length, j=length, k=length)
 
 
-def _reciprocal(fraction: Term) -> Term:
+def _reciprocal(fraction: IntegerTerm) -> IntegerTerm:
     """Returns 1 / (1 + fraction) in 31 bits, by three Newton steps from 48/17 - 32/17 d."""
     half = (fraction + (1 << 31) >> 1).within(1 << 29, 2**31 - 1).named("half")
     estimate = half.high(_fraction(-32 / 17, 29)) + _fraction(48 / 17, 29)
@@ -135,7 +137,7 @@ def _reciprocal(fraction: Term) -> Term:
     return (estimate * 2).saturated(32)
 
 
-def _logarithm(total: Term) -> Term:
+def _logarithm(total: IntegerTerm) -> IntegerTerm:
     """Takes a number from 1 up with 19 bits after the point, and gives 26.
 
     A power of two and a quarter brings it near 2^(-1/4), about which a rational function holds.
@@ -173,7 +175,9 @@ def write_softmax(nests: Nests, layer: integer.Softmax | integer.LogSoftmax) -> 
         multiplier, exponent = map(int, layer.factor)
         difference = (below * -multiplier).rounded(31 - exponent) - _logarithm(total)
         is_far = (
-            (below - layer.radius).applied("positive") if layer.radius < 255 else Term(Immediate(0))
+            (below - layer.radius).applied("positive")
+            if layer.radius < 255
+            else IntegerTerm(Immediate(0))
         )
         size = (is_far * (1 << 31) - difference).rounded(26 - layer.fraction_bits)
         value = -size + nests.node.output.zero_point
@@ -183,7 +187,7 @@ def write_softmax(nests: Nests, layer: integer.Softmax | integer.LogSoftmax) -> 
 def write_wide_softmax(nests: Nests, layer: integer.WideSoftmax) -> None:
     (row, i, j, k), scores = _rows(nests), nests.inputs[0]
 
-    def looked_up(role: str, values: object, position: Term) -> Term:
+    def looked_up(role: str, values: object, position: IntegerTerm) -> IntegerTerm:
         result = _interpolated(nests.table(role, values), position.clamped(0, 65_535), 7)
         return result.rounded(7).within(0, 32_767)
 
@@ -205,7 +209,7 @@ def write_normalisation(nests: Nests, _: integer.UnitLength) -> None:
     squares = each.summed([j], each).clamped(low=1)
     pairs = ((-squares.top_bit + 28) >> 1).within(0, 14).named("pairs")
     half = ((squares * (1 << 28)) >> -pairs * 2 + 29).rounded(1).within(0, 1 << 27).named("half")
-    root = Term(Immediate(1 << 28))
+    root = IntegerTerm(Immediate(1 << 28))
     for _step in range(5):
         cube = (root.high(root).high(root) * 64).saturated(32)
         root = ((root.high(3 << 27) - half.high(cube)) * 8).within(0, 1 << 30).named("root")
@@ -216,14 +220,14 @@ def write_normalisation(nests: Nests, _: integer.UnitLength) -> None:
 
 def write_rearrangement(nests: Nests, layer: integer.Rearrange) -> None:
     if layer.fill is not None:
-        nests.store(counting(i=nests.output.size), Term(Immediate(layer.fill)))
+        nests.store(counting(i=nests.output.size), IntegerTerm(Immediate(layer.fill)))
     for block, source in zip(layer.blocks, nests.inputs, strict=True):
         over = counting_over(block.shape)
         read, written = (
             sum(map(Linear.__mul__, map(Linear.of, over), steps), Linear({}, start))
             for start, steps in (block[1:3], block[3:])
         )
-        nests.store(over, Term(ArrayLoad(source, read)), address=written)
+        nests.store(over, IntegerTerm(ArrayLoad(source, read)), address=written)
 
 
 def write_gather(nests: Nests, layer: integer.Gather) -> None:
@@ -239,7 +243,7 @@ def write_bilinear(nests: Nests, layer: integer.Bilinear) -> None:
     over = counting(image=count, y=len(layer.rows[0]), x=len(layer.columns[0]), c=channels)
     image, y, x, c = over
 
-    def sources(axis: tuple[np.ndarray, ...], step: int, index: Variable) -> list[Term]:
+    def sources(axis: tuple[np.ndarray, ...], step: int, index: Variable) -> list[IntegerTerm]:
         tables = {"first": axis[0] * step, "second": axis[1] * step, "share": axis[2]}
         return [nests.constant(f"{index.name}_{role}", x, index) for role, x in tables.items()]
 

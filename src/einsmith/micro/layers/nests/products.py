@@ -6,8 +6,8 @@ import numpy as np
 
 from einsmith.micro.layers.nests.functions import sigmoid
 from einsmith.micro.layers.nests.terms import (
+    IntegerTerm,
     Nests,
-    Term,
     broadcast,
     counting,
     counting_over,
@@ -55,7 +55,7 @@ def _filtered(
     filters: Sequence[Variable],
     over: Sequence[Variable],
     guards: Guards = (),
-) -> Term:
+) -> IntegerTerm:
     """Returns one output of a layer. Each filter's weights lie in the order of `over`."""
     weights, bias, zero_point = layer.weights.reshape(layer.filters, -1), layer.bias, 0
     if guards:
@@ -69,10 +69,10 @@ def _filtered(
     ]
     offsets = np.broadcast_to(shifts[int(np.ptp(weights) > 255)], layer.filters)
     offsets = offsets * (np.ptp(weights, axis=1).max() <= 255)
-    stored, centred = weights - offsets[:, None], Term(data) - zero_point
+    stored, centred = weights - offsets[:, None], IntegerTerm(data) - zero_point
     reach = int(abs(stored).sum(axis=1).max()) * centred.value.magnitude
     table = load(nests.table(f"{role}weights", stored), *filters, *over).value
-    total = Term(Dot(loops(over), centred.value, table, guards, proven=(-reach - 1, reach)))
+    total = IntegerTerm(Dot(loops(over), centred.value, table, guards, proven=(-reach - 1, reach)))
     total += centred.summed(over, 1, guards) * nests.constant(f"{role}offsets", offsets, *filters)
     total += nests.constant(f"{role}biases", bias, *filters)
     factor = layer.requantize.factor
@@ -110,7 +110,7 @@ def write_pool(nests: Nests, layer: integer.Pool) -> None:
     (c,) = counting(c=nests.node.inputs[0].shape[3])
     outer = _images(nests, layer.y, layer.x, c.count)
     taps, pixel, guards = _window((layer.y, layer.x), *outer)
-    data = Term(ArrayLoad(nests.inputs[0], pixel * c.count + Linear.of(c)))
+    data = IntegerTerm(ArrayLoad(nests.inputs[0], pixel * c.count + Linear.of(c)))
     if layer.function == "max":
         value = data.greatest(taps, guards)
     else:
@@ -170,7 +170,7 @@ def write_lstm(nests: Nests, layer: integer.Lstm) -> None:
     nests.store([first_three], sigmoid(load(gates, first_three), integer.Sigmoid(False)), gates)
 
     places = (Linear.of(unit) + units * at for at in range(4))
-    admitted, kept, shown, candidate = (Term(ArrayLoad(gates, x)) for x in places)
+    admitted, kept, shown, candidate = (IntegerTerm(ArrayLoad(gates, x)) for x in places)
     own = position_in((each, unit))
     old = (kept * load(cell, each, unit)).times(QuantizedMultiplier(1 << 30, -14)).saturated(16)
     new = (admitted * sigmoid(candidate, integer.Sigmoid(True))).times(layer.update).saturated(16)

@@ -29,90 +29,96 @@ from einsmith.micro.program.values import (
 from einsmith.models.graph import Node
 from einsmith.models.graph.integer import QuantizedMultiplier, Requantize, steps_of
 
-Operand: TypeAlias = "Term | ScalarExpr | int"
+Operand: TypeAlias = "IntegerTerm | ScalarExpr | int"
 
 
 def _expression(x: Operand) -> ScalarExpr:
-    if isinstance(x, Term):
+    if isinstance(x, IntegerTerm):
         return x.value
     return x if isinstance(x, ScalarExpr) else Immediate(int(x))
 
 
 @dataclass(frozen=True)
-class Term:
+class IntegerTerm:
     value: ScalarExpr
 
-    def __add__(self, other: Operand) -> "Term":
-        return Term(arithmetic.add(self.value, _expression(other)))
+    def __add__(self, other: Operand) -> "IntegerTerm":
+        return IntegerTerm(arithmetic.add(self.value, _expression(other)))
 
-    def __neg__(self) -> "Term":
-        return Term(arithmetic.negate(self.value))
+    def __neg__(self) -> "IntegerTerm":
+        return IntegerTerm(arithmetic.negate(self.value))
 
-    def __sub__(self, other: Operand) -> "Term":
-        return self + -Term(_expression(other))
+    def __sub__(self, other: Operand) -> "IntegerTerm":
+        return self + -IntegerTerm(_expression(other))
 
-    def __mul__(self, other: Operand) -> "Term":
-        return Term(arithmetic.multiply(self.value, _expression(other)))
+    def __mul__(self, other: Operand) -> "IntegerTerm":
+        return IntegerTerm(arithmetic.multiply(self.value, _expression(other)))
 
-    def __rshift__(self, bits: Operand) -> "Term":
+    def __rshift__(self, bits: Operand) -> "IntegerTerm":
         return self.applied(">>", bits) if _expression(bits).bounds[1] else self
 
-    def __abs__(self) -> "Term":
+    def __abs__(self) -> "IntegerTerm":
         return self.applied("max", -self).within(0, self.value.magnitude)
 
-    def applied(self, function: str, *others: Operand) -> "Term":
-        return Term(arithmetic.applied(function, self.value, *map(_expression, others)))
+    def applied(self, function: str, *others: Operand) -> "IntegerTerm":
+        return IntegerTerm(arithmetic.applied(function, self.value, *map(_expression, others)))
 
-    def named(self, name: str) -> "Term":
+    def named(self, name: str) -> "IntegerTerm":
         self.value.name = name
         return self
 
-    def clamped(self, low: int = -(2**62), high: int = 2**62) -> "Term":
-        return Term(arithmetic.clamp(self.value, (low, high)))
+    def clamped(self, low: int = -(2**62), high: int = 2**62) -> "IntegerTerm":
+        return IntegerTerm(arithmetic.clamp(self.value, (low, high)))
 
-    def within(self, low: int, high: int) -> "Term":
+    def within(self, low: int, high: int) -> "IntegerTerm":
         """States bounds that the method guarantees, but that interval analysis cannot see."""
         least, most = self.value.bounds
         self.value.bounds = max(int(low), least), min(int(high), most)
         return self
 
-    def saturated(self, bits: int) -> "Term":
+    def saturated(self, bits: int) -> "IntegerTerm":
         return self.clamped(*signed_range(bits))
 
     @property
-    def sign(self) -> "Term":
+    def sign(self) -> "IntegerTerm":
         """Returns -1 where it is negative, and 1 elsewhere."""
         return (self >> max(16, bits_for(self.value.bounds)) - 1) * 2 + 1
 
     @property
-    def top_bit(self) -> "Term":
+    def top_bit(self) -> "IntegerTerm":
         """Returns the position of the highest bit that is set, in a positive 32-bit number."""
         return (self.clamped(1, 2**31 - 1).applied("log2", 14) >> 14).named("top_bit")
 
-    def rounded(self, bits: int) -> "Term":
+    def rounded(self, bits: int) -> "IntegerTerm":
         """Shifts right, and rounds halves up."""
         return self + (1 << bits >> 1) >> bits
 
-    def times(self, factor: QuantizedMultiplier) -> "Term":
+    def times(self, factor: QuantizedMultiplier) -> "IntegerTerm":
         multiplier, exponent = map(_expression, factor)
         is_one = (multiplier.bounds, exponent.bounds) == ((1 << 30, 1 << 30), (1, 1))
         is_idle = is_one and self.value.magnitude < 1 << 30
         return self if is_idle else self.applied("rescale", multiplier, exponent)
 
-    def high(self, other: Operand) -> "Term":
+    def high(self, other: Operand) -> "IntegerTerm":
         """Multiplies two fractions with 31 bits after the point."""
         return self.times(QuantizedMultiplier(other, 0))
 
-    def leveled(self, requantize: Requantize) -> "Term":
+    def leveled(self, requantize: Requantize) -> "IntegerTerm":
         """Adds the zero point and clamps, which is all that is left once it has been rescaled."""
         _, zero_point, low, high = requantize
         return self.clamped(low - zero_point, high - zero_point) + zero_point
 
-    def summed(self, over: Sequence[Variable], by: Operand = 1, guards: Guards = ()) -> "Term":
-        return Term(Dot(loops(over), self.value, _expression(by), guards))
+    def summed(
+        self, over: Sequence[Variable], by: Operand = 1, guards: Guards = ()
+    ) -> "IntegerTerm":
+        return IntegerTerm(Dot(loops(over), self.value, _expression(by), guards))
 
-    def greatest(self, over: Sequence[Variable], guards: Guards = ()) -> "Term":
-        return Term(MaxReduction(loops(over), self.value, False, guards)) if loops(over) else self
+    def greatest(self, over: Sequence[Variable], guards: Guards = ()) -> "IntegerTerm":
+        return (
+            IntegerTerm(MaxReduction(loops(over), self.value, False, guards))
+            if loops(over)
+            else self
+        )
 
 
 def loops(variables: Sequence[Variable]) -> tuple[Variable, ...]:
@@ -133,12 +139,12 @@ def broadcast(shape: Shape, over: Sequence[Variable]) -> Linear:
     return Linear({x: step for x, extent, step in axes if extent > 1})
 
 
-def load(array: FlatArray, *over: Variable) -> Term:
-    return Term(ArrayLoad(array, position_in(over)))
+def load(array: FlatArray, *over: Variable) -> IntegerTerm:
+    return IntegerTerm(ArrayLoad(array, position_in(over)))
 
 
-def element(array: FlatArray, position: Term) -> Term:
-    return Term(IndexedLoad(array, position.value))
+def element(array: FlatArray, position: IntegerTerm) -> IntegerTerm:
+    return IntegerTerm(IndexedLoad(array, position.value))
 
 
 def constant_array(name: str, values: Any, dtype: "DType | None" = None) -> FlatArray:
@@ -161,7 +167,7 @@ class Nests:
     def table(self, role: str, values: Any) -> FlatArray:
         return constant_array(f"{self.output.name}_{role}", values)
 
-    def constant(self, role: str, values: Any, *over: Variable) -> Term:
+    def constant(self, role: str, values: Any, *over: Variable) -> IntegerTerm:
         """Reads a table, which is stored only along the loops in which it varies."""
         values = np.reshape(values, [x.count for x in over])
         kept: list[Variable] = []
@@ -170,12 +176,14 @@ class Nests:
                 kept.append(variable)
             else:
                 values = values.take(0, axis=len(kept))
-        return load(self.table(role, values), *kept) if kept else Term(Immediate(int(values)))
+        return (
+            load(self.table(role, values), *kept) if kept else IntegerTerm(Immediate(int(values)))
+        )
 
-    def centred(self, at: int, address: Linear) -> Term:
-        return Term(ArrayLoad(self.inputs[at], address)) - self.node.inputs[at].zero_point
+    def centred(self, at: int, address: Linear) -> IntegerTerm:
+        return IntegerTerm(ArrayLoad(self.inputs[at], address)) - self.node.inputs[at].zero_point
 
-    def kept(self, role: str, over: Sequence[Variable], value: Term) -> Term:
+    def kept(self, role: str, over: Sequence[Variable], value: IntegerTerm) -> IntegerTerm:
         """Stores a value in an array of its own, and returns what reads it back."""
         bounds, size = value.value.bounds, points_in(tuple(over))
         array = FlatArray(f"{self.output.name}_{role}", size, bits=bits_for(bounds), bounds=bounds)
@@ -186,7 +194,7 @@ class Nests:
     def store(
         self,
         over: Sequence[Variable],
-        value: Term,
+        value: IntegerTerm,
         array: FlatArray | None = None,
         address: Linear | None = None,
     ) -> None:
