@@ -110,7 +110,7 @@ def test_two_inputs_in_unlike_units_and_every_output(tmp_path):
         make_node("ArgMax", ["sum"], ["label"], axis=1),
     ]
     inputs, w = {"a": (1, 3), "b": (1, 3)}, normal(3, 3) / 1000
-    path = saved(tmp_path, nodes, inputs, ["sum", "label", "square"], w=w)
+    path = saved(tmp_path, nodes, inputs, ["sum", "label", "w", "square"], w=w)
     a, b = normal(100, 3), 1000 * normal(100, 3, seed=1)
     model = es.quantize(path, calibrate=np.c_[a, b], all_outputs=True, in_place=True)
     total, label, square = model(a, b)

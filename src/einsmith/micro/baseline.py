@@ -88,9 +88,11 @@ class Baseline(NamedTuple):
         return np.asarray((abs(found - self.outputs) / self.spreads).max(axis=1))
 
     def loss(self, found: Array) -> Loss:
-        labels = self.labels_in(found)
-        differing = None if labels is None else labels != self.labels_in(self.outputs)
-        share = None if differing is None else 100 * float(np.mean(differing))
+        share, outputs = None, self.program.outputs
+        if (labels := self.labels_in(found)) is not None:
+            are_whole = np.repeat([x.is_whole for x in outputs], [x.size for x in outputs])
+            differing = (found != self.outputs)[:, are_whole].any(axis=1)
+            share = 100 * float(np.mean(differing | (labels != self.labels_in(self.outputs))))
         if self.spreads is None:
             return Loss(share, None)
         errors = np.sqrt(np.mean((found - self.outputs) ** 2, axis=0)) / self.spreads

@@ -144,7 +144,7 @@ class _Recorder(Interpreter):
         if not abs(values).max() < 1e60:
             name = getattr(key, "name", "a value")
             fault = "is not a number" if np.isnan(values).any() else "overflows"
-            place = self.step.place if self.step else ""
+            place = self.step.place if self.step else "the model"
             raise error_in(place, f"on the calibration rows, {name} {fault} in floating point")
         seen.include(values)
         seen.rows += max(0, count - self._counted.get(key, 0))

@@ -120,7 +120,8 @@ class RunnableReader(Reader):
         outputs = {name: zipped.get((x,), x) for name, x in zip(names, whole.outputs, strict=True)}
         pairs = state_pairs(inputs, outputs, wanted.state, notes)
         state = [State(inputs[x], outputs[y], np.zeros(inputs[x].size)) for x, y in pairs.items()]
-        free = {name: x for name, x in outputs.items() if name not in pairs.values()} or outputs
+        varying = {name: x for name, x in outputs.items() if x.values is None or x is chief}
+        free = {name: x for name, x in varying.items() if name not in pairs.values()} or varying
         if not wanted.all_outputs:
             first, *others = sorted(free, key=lambda name: free[name] is not chief)
             if others and chief not in self._build.labels:
