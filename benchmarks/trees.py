@@ -19,7 +19,7 @@ from sklearn.base import is_classifier
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from firmware import levels_of, type_of
-from simulators import on_cortex
+from simulators import on_core
 
 import einsmith as es
 from einsmith.micro.chips import CHIPS
@@ -53,9 +53,9 @@ def halves(name, seed):
 
 
 def figures(done, answers, expected):
-    """Returns flash, mean and most instructions, and the share of rows with the model's answer."""
+    """Returns flash, mean instructions, and the share of rows with the model's answer."""
     same = np.mean(abs(answers.ravel() - expected) <= 1e-3 * expected.std())
-    return f"{done.flash_bytes:,} B, {np.mean(done.counts):,.0f} ({max(done.counts):,}), {same:.1%}"
+    return f"{done.flash_bytes:,} B, {done.instructions:,}, {same:.1%}"
 
 
 def ours(fitted, x, rows, folder):
@@ -69,7 +69,7 @@ def ours(fitted, x, rows, folder):
             continue
         model.export(folder)
         flash, like = model.report["flash_bytes"] - 1, np.zeros(1, type_of(model, "output"))
-        done = on_cortex(folder, levels_of(model, rows), like, COMPILER)
+        done = on_core("cortex-m4", folder, levels_of(model, rows), like, COMPILER)
         assert np.array_equal(done.outputs, model.run(levels_of(model, rows)))
         yield figures(done, model(rows), fitted.predict(rows))
 
@@ -83,7 +83,7 @@ def theirs(fitted, rows, folder):
         peer = emlearn.convert(fitted, method=method, leaf_bits=bits)
         (folder / "model.c").write_text(peer.save(name="peer") + entry)
         (folder / "model.h").touch()
-        done = on_cortex(folder, rows.astype(np.int16), like, COMPILER)
+        done = on_core("cortex-m4", folder, rows.astype(np.int16), like, COMPILER)
         yield figures(done, done.outputs, fitted.predict(rows))
 
 
