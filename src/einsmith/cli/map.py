@@ -48,6 +48,9 @@ def map_command(
             "--free-drains", help="Charge no read when an output leaves, as Timeloop does."
         ),
     ] = False,
+    fuse: Annotated[
+        bool, typer.Option("--fuse", help="Fuse layers, to keep what is between them on chip.")
+    ] = False,
     bits: Annotated[
         str | None,
         typer.Option(help="The operands' widths, as in in=8,w=4,out=32; or 16; or model."),
@@ -100,6 +103,7 @@ def map_command(
             time_limit=time_limit,
             sweep=_sweeps(sweep) if sweep else None,
             which=which,
+            fuse=fuse,
             bits=bits,
             remainders=remainders,
             max_area=max_area,

@@ -1,8 +1,9 @@
 """Implements `einsmith.map`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf, prod
 from numbers import Real
 from pathlib import Path
@@ -52,6 +53,7 @@ def map(
     time_limit: float | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     which: str | None = None,
+    fuse: bool = False,
     bits: Mapping[str, int] | int | str | None = None,
     remainders: bool = True,
     max_area: float | None = None,
@@ -77,10 +79,12 @@ def map(
     is_factorflow = _one_of("model", model, MODELS) == "factorflow"
     has_remainders = bool(remainders) and not (is_factorflow or pad)
     source = Path(problem) if isinstance(problem, os.PathLike) else problem
-    network = read_network(source, {} if sizes is None else sizes, which)
+    network = read_network(source, {} if sizes is None else sizes, which, bool(fuse))
     design = read_design(arch, network.context)
     is_listed = network.is_list and not pareto and mapping is None
     is_single = len(network.layers) == 1 and not is_listed
+    if fuse and (pad or pareto or mapping is not None):
+        raise ValueError("fusion takes a plain search: no padding, Pareto front or given mapping")
     for option, is_given in (("a mapping", mapping is not None), ("a Pareto front", pareto)):
         if is_given and len(network.layers) > 1:
             raise ValueError(
@@ -122,21 +126,23 @@ def map(
     ]
     first_tasks = list(next(filter(None, tasks)).values())
     _check_swept_dimensions(designs[0], first_tasks)
-    distinct = {_key(task): task for own in tasks for task in own.values()}
-    solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in first_tasks}))
-    outcomes = dict(zip(distinct, solved, strict=True))
+    found: Iterator[tuple[LayerResult | NetworkResult | None, str | None]]
+    if fuse:
+        from einsmith.mapper.fusion.network import fuse_on_each
+
+        allowed = [x for x, excess in zip(designs, too_large, strict=True) if not excess]
+        found = fuse_on_each(network, [partial(task_for, design=x) for x in allowed], goal)
+    else:
+        distinct = {_key(task): task for own in tasks for task in own.values()}
+        solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in first_tasks}))
+        outcomes = dict(zip(distinct, solved, strict=True))
+        found = (_collect(network, cuts, x, outcomes, goal, is_single) for x in tasks if x)
     notes = [*network.notes, *design.usual.notes, *_stray_names(network, design, chosen)]
     results = [
         DesignResult(
-            dict(x.settings),
-            *(
-                (None, excess)
-                if excess
-                else _collect(network, cuts, own, outcomes, goal, is_single)
-            ),
-            finite_area(x.usual),
+            dict(x.settings), *((None, excess) if excess else next(found)), finite_area(x.usual)
         )
-        for x, own, excess in zip(designs, tasks, too_large, strict=True)
+        for x, excess in zip(designs, too_large, strict=True)
     ]
     if not (first := next((x.result for x in results if x.result), None)):
         raise ValueError(results[too_large.index("")].error)
@@ -147,7 +153,11 @@ def map(
             f"The area leaves out {', '.join(unpriced)}; give each a `class` or `area_um2`."
         )
     if sweep is None:
-        if not (pad or has_remainders) and mapping is None and _padding_may_pay(first, first_tasks):
+        if (
+            not (pad or fuse or has_remainders)
+            and mapping is None
+            and _padding_may_pay(first, first_tasks)
+        ):
             notes.append("Some sizes do not divide among the fanouts; --pad may do better.")
         return replace(first, seconds=perf_counter() - start, notes=notes + first.notes)
     resized = {str(path).lower().removesuffix(".size") for path in sweep}

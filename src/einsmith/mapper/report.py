@@ -44,7 +44,7 @@ def _area(facts: Facts) -> str:
     return "-" if facts["area_mm2"] is None else f"{facts['area_mm2']:.3g} mm^2"
 
 
-def _heading(facts: Facts) -> str:
+def heading(facts: Facts) -> str:
     model = ", under FactorFlow's model" * (facts["model"] == "factorflow")
     return f"{facts['problem']} on {facts['architecture']}{model}"
 
@@ -78,7 +78,7 @@ def _nest(facts: Facts) -> str:
     )
 
 
-def _traffic(facts: Facts) -> str:
+def traffic(facts: Facts) -> str:
     def busy(cycles: float) -> str:
         share = cycles / facts["latency_cycles"]
         return f"{share:.0%}" + (" *" if share > 1 - 1e-9 else "  ")
@@ -95,14 +95,23 @@ def _traffic(facts: Facts) -> str:
     return columns(rows)
 
 
-def _space(facts: Facts) -> str:
+def space_text(facts: Facts) -> str:
     """Says which mappings a proof or a bound covers."""
     tiles = "dividing or remainder tiles" if facts["space"]["remainders"] else "dividing tiles"
     if facts.get("layers", [facts])[0]["tried"]:
         tiles = "tiles that divide the extents tried"
     free = ", ".join(facts["space"]["bypasses"])
     bypasses = f"any bypass allowed at {free}" if free else "the bypasses as written"
-    return f"among those with {tiles}, {bypasses}, and no fusion of layers"
+    fusion = "no fusion of layers"
+    if own := facts["space"].get("fusion"):
+        fusion = (
+            "the layers in their order, fused in {buffer}: up to {layers} in a loop and "
+            "{nested_layers} in an inner one, {loops} loops deep, with a free choice among "
+            "{loop_tensors} tensors for a loop to hold, and {whole_tensors} whole tensors on chip"
+        ).format_map(own)
+        if facts["space"]["remainders"]:
+            tiles = "dividing tiles, or remainders along dimensions that no shared loop cuts"
+    return f"among those with {tiles}, {bypasses}, and {fusion}"
 
 
 def _verdict(facts: Facts) -> str:
@@ -113,11 +122,12 @@ def _verdict(facts: Facts) -> str:
     if facts["optimal"]:
         scope = " for its layer" * ("layers" in facts)
         return fill(
-            f"Proved in {took}: no mapping has a lower {objective}{scope}, {_space(facts)}.", 100
+            f"Proved in {took}: no mapping has a lower {objective}{scope}, {space_text(facts)}.",
+            100,
         )
     gap = 1 - bound / (facts[VALUES[facts["objective"]]] or 1)
     limit = f"The best mapping's {objective} is at most {gap:.2%} lower"
-    return fill(f"Not proved: stopped after {took}. {limit}, {_space(facts)}.", 100)
+    return fill(f"Not proved: stopped after {took}. {limit}, {space_text(facts)}.", 100)
 
 
 def _summary(facts: Facts) -> str:
@@ -156,7 +166,7 @@ def _front(facts: Facts) -> str:
     return f"{title}:\n" + columns([[*_COSTS, "mapping"], *rows], [4]) if rows else ""
 
 
-def _joined(facts: Facts, *parts: str) -> str:
+def joined(facts: Facts, *parts: str) -> str:
     notes = "\n".join(fill(note, 100, subsequent_indent="  ") for note in facts["notes"])
     return _printable("\n\n".join(part for part in (*parts, notes) if part))
 
@@ -166,11 +176,11 @@ def of_layer(facts: Facts) -> str:
     for name, indices in facts["binding"].items():
         merged = f" ({'*'.join(indices)})" if [x.upper() for x in indices] != [name] else ""
         dimensions.append(f"{name}={facts['dimensions'][name]}{merged}")
-    heading = _heading(facts) + "\n" + " ".join(dimensions)
-    heading += "".join(f"; {name} is bound to {alias}" for name, alias in facts["aliases"].items())
-    heading += f"; bits: {sizes_text(facts['bits'])}" if facts["bits"] else ""
-    parts = (_nest(facts), _traffic(facts), _summary(facts), _padding(facts), _front(facts))
-    return _joined(facts, heading, *parts)
+    title = heading(facts) + "\n" + " ".join(dimensions)
+    title += "".join(f"; {name} is bound to {alias}" for name, alias in facts["aliases"].items())
+    title += f"; bits: {sizes_text(facts['bits'])}" if facts["bits"] else ""
+    parts = (_nest(facts), traffic(facts), _summary(facts), _padding(facts), _front(facts))
+    return joined(facts, title, *parts)
 
 
 def of_network(facts: Facts) -> str:
@@ -180,16 +190,18 @@ def of_network(facts: Facts) -> str:
         sizes += f"; {'/'.join(map(str, x['bits'].values()))} bits" if x["bits"] else ""
         cause = x["bound_by"] + " (not proved)" * (not x["optimal"])
         rows.append([x["name"], str(x["count"]), sizes, *_costs(x), cause])
-    heading = f"{_heading(facts)}\n{len(rows) - 1} layer(s), {facts['searches']} distinct"
+    title = f"{heading(facts)}\n{len(rows) - 1} layer(s), {facts['searches']} distinct"
+    parts = (columns(rows, (0, 2, 7)), traffic(facts), _summary(facts), skipped(facts))
+    return joined(facts, title, *parts)
+
+
+def skipped(facts: Facts) -> str:
     kinds = Counter(x["operator"] for x in facts["skipped"] if not x["reason"])
-    skipped = [fill(", ".join(f"{n} {kind}" for kind, n in kinds.most_common()), 98)] * bool(kinds)
-    skipped += [
+    lines = [fill(", ".join(f"{n} {kind}" for kind, n in kinds.most_common()), 98)] * bool(kinds)
+    lines += [
         f"{x['name']} ({x['operator']}): {x['reason']}" for x in facts["skipped"] if x["reason"]
     ]
-    listed = "Skipped:\n  " + "\n".join(skipped).replace("\n", "\n  ") if skipped else ""
-    return _joined(
-        facts, heading, columns(rows, (0, 2, 7)), _traffic(facts), _summary(facts), listed
-    )
+    return "Skipped:\n  " + "\n".join(lines).replace("\n", "\n  ") if lines else ""
 
 
 def of_sweep(facts: Facts) -> str:
@@ -213,6 +225,7 @@ def of_sweep(facts: Facts) -> str:
             searched, key=lambda x: (x["space"]["remainders"], len(x["space"]["bypasses"]))
         )
         took = fill(
-            f"{took} Each mapping is proved best, unless it is marked, {_space(narrowest)}.", 100
+            f"{took} Each mapping is proved best, unless it is marked, {space_text(narrowest)}.",
+            100,
         )
-    return _joined(facts, _heading(facts), columns(rows, [len(rows[0]) - 1]), took)
+    return joined(facts, heading(facts), columns(rows, [len(rows[0]) - 1]), took)

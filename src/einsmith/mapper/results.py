@@ -17,7 +17,7 @@ from einsmith.mapper.solving import SearchOutcome
 from einsmith.mapper.workloads import LayerList, NetworkLayer
 from einsmith.reports.facts import Facts
 
-_JOULES = 1e-12  # This is one picojoule.
+JOULES = 1e-12  # This is one picojoule.
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -103,7 +103,7 @@ def _point(found: FoundMapping) -> Facts:
         "mapping": mapping_text(found.task, found.loops),
         "energy_pj": float(cost.energy),
         "latency_cycles": float(cost.latency),
-        "edp": cost.energy * _JOULES * cost.latency,
+        "edp": cost.energy * JOULES * cost.latency,
         "utilisation": cost.utilisation,
     }
 
@@ -166,7 +166,7 @@ def layer_result(
     layer: NetworkLayer, task: Task, outcome: SearchOutcome, objective: Objective, has_front: bool
 ) -> LayerResult:
     best, nest = outcome.found[0], task.nest
-    levels, unit = _levels(best), _JOULES if objective is Objective.EDP else 1
+    levels, unit = _levels(best), JOULES if objective is Objective.EDP else 1
     point = _point(best)
     reached = point[report.VALUES[objective.name.lower()]]
     bound = reached if outcome.is_optimal else outcome.bound and float(outcome.bound * unit)
@@ -237,7 +237,7 @@ def network_result(
         macs=sum(x.count * x.macs for x in layers),
         energy_pj=energy,
         latency_cycles=latency,
-        edp=energy * _JOULES * latency,
+        edp=energy * JOULES * latency,
         utilisation=sum(x.count * x.utilisation * x.latency_cycles for x in layers) / latency,
         lower_bound=bound,
         optimal=all(x.optimal for x in layers),

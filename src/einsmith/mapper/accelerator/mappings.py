@@ -39,6 +39,12 @@ def _texts(document: Any) -> dict[str, list[str]]:
                 f"it has format {number!r:.80}, and this einsmith reads up to {FORMAT}; upgrade it"
             )
         document = document["mapping"]
+    elif isinstance(document, Mapping) and {"problem", "objective"} <= document.keys():
+        whole = "a fused schedule" if "groups" in document else "a network or a sweep"
+        raise ValueError(
+            f"it is the result for {whole}, which cannot be given back; "
+            "a mapping is for one layer, on one design, with no fusion"
+        )
     if not isinstance(document, Mapping):
         raise ValueError(
             f'a mapping gives levels their loops, as in {{DRAM: "M4 K2"}}, unlike {document!r:.80}'

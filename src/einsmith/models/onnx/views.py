@@ -97,6 +97,8 @@ def _of_call(call: OnnxCall, node: Node) -> Sequence[InputView]:
     every, same = range(len(first)), broadcast_view(first, shape)
     if kind in RESHAPES or kind in CONVERSIONS:
         return [broadcast_view(shape, shape, is_linear=True)]
+    if kind == "Concat" and max(call.reads, key=lambda x: x.tensor.size).is_constant:
+        return []
     if kind in _POINTWISE or kind == "Concat":
         return [broadcast_view(x.shape, shape) for x in node.inputs]
     if kind in _PER_CHANNEL and len(node.outputs) == 1:

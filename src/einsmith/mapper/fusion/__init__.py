@@ -1,0 +1,1 @@
+"""Fuses a network's layers, so that tensors between them stay on chip. See docs/fusion.md."""

@@ -1,0 +1,97 @@
+"""Maps a whole network onto one design, with fusion and without."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from threading import Event
+from time import perf_counter
+
+from einsmith.mapper.accelerator.search import Objective
+from einsmith.mapper.fusion import space
+from einsmith.mapper.fusion.buffer import FusionBuffer
+from einsmith.mapper.fusion.dataflow import Dataflow
+from einsmith.mapper.fusion.layers import LayerShapes, TaskMaker
+from einsmith.mapper.fusion.results import FusedResult, ScheduleReporter, stages_of
+from einsmith.mapper.fusion.runs import whole_run
+from einsmith.mapper.fusion.solving import NetworkSearch, TileSearcher
+from einsmith.mapper.fusion.wiring import dataflow_of
+from einsmith.mapper.results import JOULES
+from einsmith.mapper.solving import Goal
+from einsmith.mapper.workloads import LayerList
+
+
+def fuse_on_each(
+    network: LayerList, designs: Sequence[TaskMaker], goal: Goal
+) -> Iterator[tuple[FusedResult | None, str | None]]:
+    """Yields each design's result, or else its error. They share the time limit."""
+    flow, end, interrupted = dataflow_of(network), perf_counter() + goal.time_limit, Event()
+    for number, task_for in enumerate(designs):
+        share = max(0, end - perf_counter()) / (len(designs) - number)
+        try:
+            if number and (interrupted.is_set() or not share):
+                raise ValueError("not searched: time ran out")
+            searcher = TileSearcher(replace(goal, time_limit=share), interrupted)
+            yield fuse(network, flow, task_for, searcher), None
+        except ValueError as error:
+            yield None, str(error)
+
+
+def fuse(
+    network: LayerList, flow: Dataflow, task_for: TaskMaker, searcher: TileSearcher
+) -> FusedResult:
+    """Raises ValueError if some layer has no legal mapping."""
+    start, goal = perf_counter(), searcher.goal
+    shapes = LayerShapes(task_for)
+    layers, ways = zip(*map(shapes.of, flow.layers, flow.uses), strict=True)
+    (run, tensors), buffer = whole_run(flow, layers), layers[0].buffer
+    plain = {x: x.query(x.sizes, frozenset(), buffer.bits) for x in shapes.prices.values()}
+    searcher.search([*plain.items(), *((x, y) for x in plain for y in x.floor_queries(x.sizes))])
+    unfused = NetworkSearch(space.ScheduleSpace(run, fuses=False).root, searcher, None).run()
+    if not unfused.schedule:
+        failures = (
+            f"layer {layer.name}: {error}"
+            for layer, shape in zip(flow.layers, layers, strict=True)
+            for prices, _ in shape.ways[0].parts
+            if (error := searcher.errors.get((prices, plain[prices])))
+        )
+        raise ValueError(next(failures))
+    root = space.ScheduleSpace(run, fuses=True).root
+    best = NetworkSearch(root, searcher, unfused.schedule).run()
+
+    reporter = ScheduleReporter(network, ways, tensors, root, goal.objective)
+    numbers, unit = range(len(tensors)), JOULES if goal.objective is Objective.EDP else 1
+    stages = stages_of(best.schedule or unfused.schedule, 0, numbers)
+    totals = reporter.totals(stages)
+    before = reporter.costs(reporter.totals(stages_of(unfused.schedule, 0, numbers)))
+    limits = {
+        "buffer": buffer.memory.name,
+        "layers": space.MAX_SHARING,
+        "nested_layers": space.MAX_NESTED,
+        "loops": space.MAX_DEPTH,
+        "loop_tensors": space.MAX_OPTIONAL,
+        "whole_tensors": space.MAX_WHOLE,
+    }
+    totals = replace(
+        totals,
+        seconds=perf_counter() - start,
+        searches=searcher.searches,
+        lower_bound=best.bound * unit,
+        optimal=best.is_optimal,
+        layers=[replace(x, optimal=best.is_optimal) for x in totals.layers],
+        notes=_notes(flow, buffer),
+        space=totals.space | {"fusion": limits if buffer.is_present else None},
+    )
+    return FusedResult(
+        **vars(totals),
+        dram_values=reporter.costs(totals)["dram_values"],
+        groups=reporter.groups(stages),
+        unfused=before | {"lower_bound": unfused.bound * unit, "optimal": unfused.is_optimal},
+    )
+
+
+def _notes(flow: Dataflow, buffer: FusionBuffer) -> list[str]:
+    if not buffer.is_present:
+        return ["Nothing can fuse: no memory on chip keeps `in` outside all the fanouts."]
+    uses = [x for own in flow.uses for x in own]
+    if flow.layers[1:] and sum(x.tensor.is_produced for x in uses) == len(flow.layers):
+        return ["Nothing can fuse: no layer is known to read another's output."]
+    return []
