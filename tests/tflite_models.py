@@ -5,10 +5,23 @@ import math
 import numpy as np
 import pytest
 
+from einsmith.models.tflite.reader import read_tflite
+
 flatbuffers = pytest.importorskip("flatbuffers")
 runtime = pytest.importorskip("tflite_micro").runtime
 schema = pytest.importorskip("tflite_micro.tensorflow.lite.micro.python.schema_py_generated")
 pytest.importorskip("tflite")
+
+
+def inputs_for(path, count=6):
+    """Returns rows that are loud and quiet by turns."""
+    rng, parts = np.random.default_rng(0), []
+    for port in read_tflite(path, []).inputs:
+        limits = np.iinfo(port.dtype)
+        loud = rng.integers(limits.min, limits.max, (count, port.size), endpoint=True)
+        loud[1::2] = loud[1::2] // 8 + port.zero_point * 7 // 8
+        parts.append(loud.clip(limits.min, limits.max))
+    return np.hstack(parts)
 
 
 def reference(path, rows):
@@ -149,6 +162,15 @@ class Model:
         inputs, scale = self.parameters(x, [1, *taps, filters], 3)
         output = self.levels([self.shape(x)[0], *outputs, filters], scale)
         return self.node("DEPTHWISE_CONV_2D", inputs, output, "DepthwiseConv2D", **options)
+
+    def same_convolution(self, x, kind):
+        """Gives a result of the shape and the scale of `x`."""
+        shape, taps, is_dense = self.shape(x), self.pick(1, 3), kind == "CONV_2D"
+        weights = [shape[3] if is_dense else 1, taps, taps, shape[3]]
+        inputs, _ = self.parameters(x, weights, 0 if is_dense else 3)
+        options = {"strideH": 1, "strideW": 1, "depthMultiplier": 1}
+        table = "Conv2D" if is_dense else "DepthwiseConv2D"
+        return self.node(kind, inputs, self.like(x, shape), table, **options)
 
     def dense(self, x, filters=None):
         shape, filters = self.shape(x), filters or self.pick(5, 7, 10, 16, 37)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from firmware import on_chip, on_host
 from support import seeds, shared_file
-from tflite_models import OTHERS, PRODUCTS, Model, reference, schema
+from tflite_models import OTHERS, PRODUCTS, Model, inputs_for, reference, schema
 
 import einsmith as es
 from einsmith.micro.chips import CHIPS
@@ -19,17 +19,6 @@ ONLY_INT8 = ["extreme", "mirror", "blocks", "svdf"]
 KINDS = [(x, "INT8") for x in [*RARER, *ONLY_INT8, "lstm"]]
 KINDS += [(x, "INT16") for x in [*PRODUCTS, *OTHERS, *RARER, "lstm"]]
 SHAPES = {"lstm": [2, 3, 7], "svdf": [2, 9]}
-
-
-def inputs_for(path, count=6):
-    """Returns rows that are loud and quiet by turns."""
-    rng, parts = np.random.default_rng(0), []
-    for port in read_tflite(path, []).inputs:
-        limits = np.iinfo(port.dtype)
-        loud = rng.integers(limits.min, limits.max, (count, port.size), endpoint=True)
-        loud[1::2] = loud[1::2] // 8 + port.zero_point * 7 // 8
-        parts.append(loud.clip(limits.min, limits.max))
-    return np.hstack(parts)
 
 
 def evaluated(path, rows):

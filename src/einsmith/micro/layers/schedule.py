@@ -74,7 +74,11 @@ def _keep(steps: list[LoopStep], after: FlatArray, state: FlatArray) -> None:
     used = [{x for leaf in leaves([step]) for x in buffers_of(leaf)} for step in steps]
     born = next(at for at, x in enumerate(used) if after in x)
     spent = max((at for at, x in enumerate(used) if state in x), default=-1)
-    is_in_step = isinstance(maker := steps[born], KernelCall) and kernel_lead(maker, state) == 0
+    # A kernel with scratch memory may later give way to a smaller one, which needs another lead.
+    maker = steps[born]
+    is_in_step = (
+        isinstance(maker, KernelCall) and not maker.scratch and kernel_lead(maker, state) == 0
+    )
     if spent > born or (spent == born and not is_in_step):
         steps.insert(spent + 1, _copying(after, state, "the next state"))
     else:
