@@ -406,6 +406,7 @@ class Model:
     def stream(self, x):
         """Filters the last few rows, which a variable holds."""
         name, shape, is_float = f"v{len(self.tensors)}", self.shape(x), self.pick(0, 0, 1)
+        is_float = is_float and self.tensors[x].quantization
         numbers, kind = ((None, 0), "FLOAT32") if is_float else (self.numbers(x), self.kind)
         kept, whole = ([1, rows, *shape[2:]] for rows in (3, 3 + shape[1]))
         self.initialise(name, kept, numbers, kind)

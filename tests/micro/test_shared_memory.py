@@ -7,7 +7,6 @@ import pytest
 from support import seeds
 from tflite_models import OTHERS, PRODUCTS, Model, inputs_for, reference
 
-import einsmith as es
 from einsmith.micro.builds import Build
 from einsmith.micro.chips import CHIPS, CodeOptions
 from einsmith.micro.host import HostModel
@@ -47,22 +46,6 @@ def test_an_lstm_that_writes_an_output_spares_its_input(seed, tmp_path):
     first = model.first([model.pick(4, 5), model.pick(2, 3), 2])
     last = model.lstm(model.function(first, "RELU") if seed % 3 == 2 else first)
     check(model.save(tmp_path / "m.tflite", first, last))
-
-
-@pytest.mark.parametrize("operator", ["LSTM", pytest.param("GRU", marks=pytest.mark.slow)])
-def test_so_does_a_calibrated_one(operator, tmp_path):
-    onnx = pytest.importorskip("onnx")
-    from onnx_models import make_model
-
-    rng, gates = np.random.default_rng(0), 6 * (3 + (operator == "LSTM"))
-    weights = {x: rng.normal(size=(1, gates, n)).astype("f") for x, n in (("w", 2), ("r", 6))}
-    nodes = [onnx.helper.make_node(operator, ["x", "w", "r"], ["y"], hidden_size=6)]
-    onnx.save(make_model(nodes, {"x": (5, 1, 2)}, weights, outputs=["y"]), tmp_path / "m.onnx")
-    rows = rng.normal(size=(30, 10))
-    build = es.quantize(tmp_path / "m.onnx", calibrate=rows, in_place=True)._build
-    levels = build.levels_of(rows)
-    found = HostModel(build.unit, build.files, [])(levels)
-    np.testing.assert_array_equal(found, build.on_integers(levels))
 
 
 @pytest.mark.parametrize("layer", ["CONV_2D", "DEPTHWISE_CONV_2D"])

@@ -6,9 +6,10 @@ from support import seeds, shared_file
 from tflite_models import Model, reference
 
 import einsmith as es
-from einsmith.micro.program.evaluate import in_floats
+from einsmith.micro.program.evaluate import in_floats, with_state
 from einsmith.micro.program.lowering import lower
 from einsmith.models.onnx import read_runnable_onnx
+from einsmith.models.onnx.ends import WantedEnds
 
 pytest.importorskip("onnx")
 
@@ -36,6 +37,9 @@ class FloatModel(Model):
     def numbers(self, x):
         return 0.05, 0
 
+    def matrix(self, shape, scale, kind="INT8"):
+        return self.tensor(shape, scale / 50, values=self.rng.integers(-99, 99, shape))
+
     def op(self, kind, inputs, shape=IMAGE, table=None, **options):
         given = [x if isinstance(x, int) else self.indices(x) for x in inputs]
         return self.node(kind, given, self.tensor(shape), table, **options)
@@ -45,7 +49,8 @@ class FloatModel(Model):
 
 
 def as_read(path, rows):
-    return in_floats(lower(read_runnable_onnx(path, False, []).graph), rows)
+    program = lower(read_runnable_onnx(path, False, []).graph)
+    return in_floats(program, with_state(program, rows))
 
 
 def rows_for(shape, count=3):
@@ -120,6 +125,42 @@ def test_each_operator(kind, seed, tmp_path):
     first, rows = model.tensor(IMAGE), rows_for(IMAGE)
     path = model.save(tmp_path / "m.tflite", first, OPERATORS[kind](model, first))
     np.testing.assert_allclose(as_read(path, rows), reference(path, rows), rtol=1e-4, atol=1e-5)
+
+
+def with_memory(path, name, seed):
+    model, shape = FloatModel(seed), {"lstm": [2, 3, 7], "svdf": [2, 9]}.get(name, IMAGE)
+    first = model.tensor(shape)
+    return model.save(path, first, getattr(model, name)(first)), rows_for(shape, 12)
+
+
+@pytest.mark.parametrize("name", ["lstm", "svdf", "stream"])
+@seeds(2, 16)
+def test_state_lasts_between_calls(name, seed, tmp_path):
+    path, rows = with_memory(tmp_path / "m.tflite", name, seed)
+    np.testing.assert_allclose(as_read(path, rows), reference(path, rows), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lstm", "svdf", "stream"])
+@pytest.mark.parametrize("seed", range(4))
+def test_state_is_calibrated(name, seed, tmp_path):
+    path, rows = with_memory(tmp_path / "m.tflite", name, seed)
+    model = es.quantize(path, calibrate=rows, in_place=seed % 2)
+    expected = reference(path, rows)
+    assert abs(model(rows) - expected).max() < 0.01 * abs(expected).max()
+    assert "model_reset" in model.source
+    assert not any("unchecked" in x or "differs" in x for x in model.report["notes"])
+
+
+def test_inputs_and_outputs_keep_their_names(tmp_path):
+    model = FloatModel()
+    x, total = model.tensor([1, 3]), model.tensor([1, 3])
+    results = [model.op(kind, [x, total], [1, 3]) for kind in ("MAXIMUM", "ADD")]
+    for index, name in zip([x, total, *results], ["x", "total", "y", "sum"], strict=True):
+        model.tensors[index].name = name
+    path = model.save(tmp_path / "m.tflite", [x, total], results)
+    found = read_runnable_onnx(path, False, [], WantedEnds(state={"total": "sum"}))
+    assert ([x.name for x in found.graph.inputs], found.output_names) == (["x"], ["y"])
 
 
 def classifier(path, stored):

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from firmware import on_chip, on_host
 from support import seeds, shared_file
-from tflite_models import OTHERS, PRODUCTS, Model, inputs_for, reference, schema
+from tflite_models import OTHERS, PRODUCTS, Model, flatbuffers, inputs_for, reference, schema
 
 import einsmith as es
 from einsmith.micro.chips import CHIPS
 from einsmith.micro.layers.schedule import schedule
 from einsmith.micro.program.evaluate import Interpreter, run_in_turn
+from einsmith.models.tflite.flatbuffer import read_file
 from einsmith.models.tflite.reader import read_tflite
 
 RARER = ["transposed_convolution", "matrix_product", "comparison", "resize", "split", "stream"]
@@ -352,11 +353,12 @@ def test_scores_of_a_model_with_state(tmp_path):
         "lenet_log_softmax",
     ],
 )
-def test_public_models(name, tmp_path):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_public_models(name, in_place, tmp_path):
     path = tmp_path / "m.tflite"
     path.write_bytes(shared_file(f"fixedpoint/zoo/{name}.tflite").read_bytes())
     model, rows = (
-        es.quantize(path, target="cortex-m4"),
+        es.quantize(path, target="cortex-m4", in_place=in_place),
         inputs_for(path, 3 if name == "detection" else 40),
     )
     model.export(tmp_path)
@@ -372,3 +374,18 @@ def test_public_models(name, tmp_path):
     np.testing.assert_allclose(
         found + 128 * ("uint8" in str(model)), reference(path, rows), atol=3e-5
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wake_word", "voice_activity", "keyword_svdf"])
+def test_the_features_of_public_detectors(name, tmp_path):
+    """Their verdict on noise hardly varies, so what each dense layer reads is an output here."""
+    stored = shared_file(f"fixedpoint/zoo/{name}.tflite")
+    model, builder = schema.ModelT.InitFromPackedBuf(stored.read_bytes()), flatbuffers.Builder()
+    dense = (x for x in read_file(stored).operations if x.kind == "FULLY_CONNECTED")
+    model.subgraphs[0].outputs = [x.inputs[0] for x in dense]
+    builder.Finish(model.Pack(builder), b"TFL3")
+    (path := tmp_path / "m.tflite").write_bytes(builder.Output())
+    rows = inputs_for(path, 40)
+    check_c(path, rows, in_place=True)
+    assert len(np.unique(reference(path, rows), axis=0)) > 20

@@ -51,7 +51,8 @@ def read_runnable_onnx(
 
     given = read_file(path) if is_tflite(path) else load_model(path, with_weights=True)
     try:
-        model = as_onnx(given) if isinstance(given, TfliteFile) else given
+        model, state = as_onnx(given) if isinstance(given, TfliteFile) else (given, {})
+        ends = ends._replace(state={**(ends.state or {}), **state}) if state else ends
         ends = ends._replace(all_outputs=ends.all_outputs or (is_tflite(path) and not wants_scores))
         return RunnableReader(model, path.parent).read_runnable(wants_scores, notes, ends)
     except ValueError as error:

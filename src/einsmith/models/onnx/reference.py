@@ -78,7 +78,8 @@ def _is_misjudged(lowered: LoweredNode) -> bool:
             return call.attribute("group", 1) > 1 or has("auto_pad", "output_shape")
         case "GRU" | "LSTM" | "RNN":
             is_reversed = call.attribute("direction") == "reverse"
-            return is_reversed or has("clip", "input_forget") or bool(call.attribute("activations"))
+            is_unusual = has("clip", "__cell_clip", "input_forget")
+            return is_reversed or is_unusual or bool(call.attribute("activations"))
         case "LogSoftmax" | "Softmax":
             rank = len(call.input(0).shape)
             return call.opset < 13 and call.attribute("axis", 1) % rank != rank - 1

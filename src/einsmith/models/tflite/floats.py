@@ -4,6 +4,7 @@ Weights that the file stores as integers or as float16 become floats. Each image
 between two transposes, which the lowering cancels.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,12 +15,16 @@ import onnx
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph.graphs import MAX_ELEMENTS
 from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, TfliteTensor
+from einsmith.models.tflite.float_state import with_state_passed
+from einsmith.models.tflite.state import check_lstm
 
 _OPSET = 20
 _TO_FIRST, _TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _SAME = 0
 _LIMITS = {1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}  # The keys are the fused activations' codes.
 _TANH = 4
+_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+_ONNX_GATES = (0, 3, 1, 2)  # The file has them in the order input, forget, cell, output.
 
 
 def _reals(stored: TfliteTensor) -> Array:
@@ -36,29 +41,29 @@ def _reals(stored: TfliteTensor) -> Array:
 class _Use:
     """One operator of the file, and the ONNX nodes that it becomes."""
 
-    def __init__(self, file: TfliteFile, operation: Operation, name: str) -> None:
-        self._file, self._operation, self._name = file, operation, name
+    def __init__(self, file: TfliteFile, operation: Operation, name: str, names: list[str]) -> None:
+        self._file, self.operation, self._name, self._names = file, operation, name, names
         self.kind, self.count = operation.kind, len(operation.inputs)
         self.shapes = [file.tensors[x].shape for x in operation.outputs]
         self.graph = onnx.GraphProto()
 
     def option(self, name: str, default: Any = 0) -> Any:
-        return self._operation.options.get(name, default)
+        return self.operation.options.get(name, default)
 
     def has(self, at: int) -> bool:
-        return at < self.count and self._operation.inputs[at] >= 0
+        return at < self.count and self.operation.inputs[at] >= 0
 
     def stored(self, at: int) -> TfliteTensor:
         if not self.has(at):
             raise ValueError(f"it lacks input {at}")
-        tensor = self._file.tensors[self._operation.inputs[at]]
+        tensor = self._file.tensors[self.operation.inputs[at]]
         if tensor.is_sparse or tensor.is_variable:
             raise ValueError(f"{tensor.name!r:.60} is sparse or a variable")
         return tensor
 
     def input(self, at: int = 0) -> str:
         self.stored(at)
-        return f"tensor {self._operation.inputs[at]}"
+        return self._names[self.operation.inputs[at]]
 
     def integers(self, at: int) -> Array:
         if (stored := self.stored(at)).values is None or stored.values.dtype.kind != "i":
@@ -212,6 +217,34 @@ def _blocks(use: _Use) -> str:
     return use("Pad", use("Reshape", spread, [-1, *image * steps, *channels]), -pads)
 
 
+def _lstm(use: _Use) -> list[str]:
+    check_lstm(use.operation)
+    order = (0, 1, 2) if use.option("TimeMajor") else (1, 0, 2)
+    steps, batch, units = (use.shapes[0][axis] for axis in order)
+
+    def gates(first: int) -> str:
+        joined = use("Concat", *(use.input(first + x) for x in _ONNX_GATES), axis=0)
+        return use("Unsqueeze", joined, [0])
+
+    given = [use("Transpose", use.input(), perm=order), gates(1), gates(5)]
+    given += [use("Pad", gates(12), [0, 0, 0, 4 * units]), ""]
+    given += [use("Reshape", use.input(at), [1, batch, units]) for at in (18, 19)]
+    # ONNX has no clip for the cell, but lets a program add attributes with two underscores.
+    clip = {"__cell_clip": x} if (x := use.option("CellClip")) > 0 else {}
+    every = use("LSTM", *given, hidden_size=units, **clip)
+    use.graph.node[-1].output.extend(state := [f"{every}/hidden", f"{every}/cell"])
+    return [use("Transpose", use("Reshape", every, [steps, batch, units]), perm=order), *state]
+
+
+def _svdf(use: _Use) -> list[str]:
+    (batch, units), (filters, length) = use.shapes[0], use.stored(2).shape
+    newest = use("Unsqueeze", use("Gemm", use.input(), use.input(1), transB=1), [2])
+    joined = use("Concat", use("Reshape", use.input(4), [batch, filters, length]), newest, axis=2)
+    history = use("Slice", joined, [1], [length + 1], [2])
+    terms = use("Reshape", use("Mul", history, use.input(2)), [batch, units, -1])
+    return [use.biased(use("ReduceSum", terms, [2], keepdims=0), 3), history]
+
+
 def _squared(use: _Use, x: str) -> str:
     return use("Mul", x, x)
 
@@ -270,48 +303,64 @@ _TRANSLATIONS: dict[str, Callable[[_Use], str | list[str]]] = {
     "SQUARE": lambda use: _squared(use, use.input()),
     "SQUARED_DIFFERENCE": lambda use: _squared(use, _plain("Sub", use)),
     "SUM": partial(_reduce, "ReduceSum"),
+    "SVDF": _svdf,
     "TRANSPOSE": lambda use: use("Transpose", use.input(), perm=use.integers(1).tolist()),
     "TRANSPOSE_CONV": _transposed_convolution,
+    _LSTM: _lstm,
 }
 
 
-def _translated(file: TfliteFile, at: int, operation: Operation) -> onnx.GraphProto:
+def _translated(
+    file: TfliteFile, at: int, operation: Operation, names: list[str]
+) -> onnx.GraphProto:
     if operation.kind not in _TRANSLATIONS:
         raise ValueError("this operator is not supported in a float model")
-    use = _Use(file, operation, f"{operation.kind} {at}")
+    use = _Use(file, operation, f"{operation.kind} {at}", names)
     found = _TRANSLATIONS[operation.kind](use)
-    results = [found] if isinstance(found, str) else found
-    for x, index, shape in zip(results, operation.outputs, use.shapes, strict=True):
-        if (code := use.option("FusedActivationFunction")) not in (0, _TANH, *_LIMITS):
-            raise ValueError("its fused activation is neither a ReLU nor a tanh")
-        x = use("Tanh", x) if code == _TANH else use.clipped(x, *_LIMITS[code]) if code else x
-        use("Reshape", x, shape, output=f"tensor {index}")
+    x, *others = [found] if isinstance(found, str) else found
+    code = 0 if use.kind == _LSTM else use.option("FusedActivationFunction")
+    if code not in (0, _TANH, *_LIMITS):
+        raise ValueError("its fused activation is neither a ReLU nor a tanh")
+    x = use("Tanh", x) if code == _TANH else use.clipped(x, *_LIMITS[code]) if code else x
+    for result, index, shape in zip([x, *others], operation.outputs, use.shapes, strict=True):
+        use("Reshape", result, shape, output=names[index])
     return use.graph
 
 
-def as_onnx(file: TfliteFile) -> onnx.ModelProto:
-    """Returns the model, or raises one error that lists every operator that has no translation."""
-    graph, wanted = onnx.GraphProto(), {f"tensor {x}" for x in file.outputs}
+def _names(file: TfliteFile) -> list[str]:
+    """Names the tensors. An input or an output keeps its own name, if no other can have that."""
+    own = {x: file.tensors[x].name for x in file.inputs + file.outputs}
+    counts = Counter(own.values())
+    kept = {at: x for at, x in own.items() if x and " " not in x and counts[x] == 1}
+    return [kept.get(at, f"tensor {at}") for at in range(len(file.tensors))]
+
+
+def as_onnx(stored_file: TfliteFile) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """Returns the model and its state's inputs and outputs, or lists every obstacle in an error."""
+    file, pairs = with_state_passed(stored_file)
+    graph, names = onnx.GraphProto(), _names(file)
+    wanted = {names[x] for x in file.outputs}
     problems: list[str] = []
     for at, operation in reversed(list(enumerate(file.operations))):
-        if wanted.isdisjoint(f"tensor {x}" for x in operation.outputs):
+        if wanted.isdisjoint(names[x] for x in operation.outputs):
             continue
         try:
-            graph.MergeFrom(part := _translated(file, at, operation))
+            graph.MergeFrom(part := _translated(file, at, operation, names))
             wanted.update(name for node in part.node for name in node.input)
         except (ValueError, IndexError) as error:  # A damaged file may have any shapes.
             problems.insert(0, f"\n  node {at}, {operation.kind}: {error}")
-            wanted.update(f"tensor {x}" for x in operation.inputs)
+            wanted.update(names[x] for x in operation.inputs)
     if problems:
         count = f"{len(problems)} node{'s' * (len(problems) > 1)}"
         raise ValueError(f"{count} cannot be quantised:{''.join(problems)}")
     for index, stored in enumerate(file.tensors):
-        if (name := f"tensor {index}") in wanted and stored.size > MAX_ELEMENTS:
+        if (name := names[index]) in wanted and stored.size > MAX_ELEMENTS:
             raise ValueError(f"{stored.name!r:.60} has over {MAX_ELEMENTS:,} elements")
         if name in wanted and stored.values is not None and index not in file.inputs:
             graph.initializer.append(onnx.numpy_helper.from_array(_reals(stored), name))
     for index in file.inputs:
         shape, real = file.tensors[index].shape, onnx.TensorProto.FLOAT
-        graph.input.append(onnx.helper.make_tensor_value_info(f"tensor {index}", real, shape))
-    graph.output.extend(onnx.ValueInfoProto(name=f"tensor {x}") for x in file.outputs)
-    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", _OPSET)])
+        graph.input.append(onnx.helper.make_tensor_value_info(names[index], real, shape))
+    graph.output.extend(onnx.ValueInfoProto(name=names[x]) for x in file.outputs)
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", _OPSET)])
+    return model, {names[x]: names[y] for x, y in pairs.items()}

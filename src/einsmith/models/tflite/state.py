@@ -12,7 +12,7 @@ from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
 from einsmith.models.graph.integer import Int8Convolution, Requantize, WindowAxis
 from einsmith.models.tflite.dequantized import quantized, quantizing, table_of
-from einsmith.models.tflite.flatbuffer import Operation
+from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, TfliteTensor
 from einsmith.models.tflite.functions import LEVELS
 from einsmith.models.tflite.moves import joined, viewed
 from einsmith.models.tflite.products import bias_of, dense
@@ -33,23 +33,30 @@ _TANH = 4  # This is the schema's code for the activation.
 _GATES = (0, 1, 3, 2)  # The file has them in the order input, forget, cell, output.
 
 
-def _variable_of(handle: Operation) -> Hashable:
+def variable_of(handle: Operation) -> Hashable:
     return handle.options.get("Container") or b"", handle.options.get("SharedName")
 
 
 def read_handle(use: OperatorUse) -> None:
     require(len(use.outputs) == 1, "it has not exactly one output")
-    use.reading.handles[use.outputs[0]] = _variable_of(use.operation)
+    use.reading.handles[use.outputs[0]] = variable_of(use.operation)
 
 
-def read_call_once(use: OperatorUse) -> None:
-    for graph in use.reading.file.initialisers:
-        handles = {x.outputs: _variable_of(x) for x in graph.operations if x.kind == "VAR_HANDLE"}
+def initial_values(file: TfliteFile) -> dict[Hashable, TfliteTensor]:
+    """Returns the constant that CALL_ONCE gives each variable."""
+    initial = {}
+    for graph in file.initialisers:
+        handles = {x.outputs: variable_of(x) for x in graph.operations if x.kind == "VAR_HANDLE"}
         for kind, inputs, _, _ in (x for x in graph.operations if x.kind != "VAR_HANDLE"):
             is_assignment = kind == "ASSIGN_VARIABLE" and len(inputs) == 2 and inputs[:1] in handles
             is_constant = is_assignment and graph.tensors[inputs[1]].values is not None
-            require(is_constant, f"it runs a {kind}, and may only set variables to constants")
-            use.reading.initial[handles[inputs[:1]]] = graph.tensors[inputs[1]]
+            require(is_constant, f"CALL_ONCE runs a {kind}, and may only assign constants")
+            initial[handles[inputs[:1]]] = graph.tensors[inputs[1]]
+    return initial
+
+
+def read_call_once(use: OperatorUse) -> None:
+    use.reading.initial |= initial_values(use.reading.file)
 
 
 def _variable(use: OperatorUse) -> Hashable:
@@ -140,13 +147,18 @@ def _gates(use: OperatorUse, first: int, source: Tensor, bias: Array) -> Int8Con
     return dense(1, np.vstack(matrices), bias, source, requantize, is_wide)
 
 
-def read_lstm(use: OperatorUse) -> None:
-    source, output = use.input(), use.output
-    extras = {"a coupled input gate": not use.has(1), "peepholes": use.has(10)}
-    extras |= {"a projection": use.has(16), "layer normalisation": use.has(21)}
+def check_lstm(operation: Operation) -> None:
+    given = {at for at, x in enumerate(operation.inputs) if x >= 0}
+    extras = {"a coupled input gate": 1 not in given, "peepholes": 10 in given}
+    extras |= {"a projection": 16 in given, "layer normalisation": 21 in given}
     found = " and ".join(x for x, is_there in extras.items() if is_there)
     require(not found, f"it has {found}, which TFLite Micro does not run")
-    require(use.options.get("FusedActivationFunction") == _TANH, "its activation is not tanh")
+    require(operation.options.get("FusedActivationFunction") == _TANH, "its activation is not tanh")
+
+
+def read_lstm(use: OperatorUse) -> None:
+    check_lstm(use.operation)
+    source, output = use.input(), use.output
     fits = len(source.shape) == len(output.shape) == 3 and source.shape[:2] == output.shape[:2]
     require(fits, f"{source.shape} and {output.shape} are not alike sequences")
     is_time_major, units = bool(use.options.get("TimeMajor")), output.shape[2]

@@ -22,7 +22,7 @@ _SAME = 0
 BYTES, LEVELS, INTEGERS = ("INT8",), ("INT8", "INT16"), ("INT8", "INT16", "INT32")
 
 
-class UnsupportedError(Exception):
+class UnsupportedError(ValueError):
     """Says what is wrong with one operator."""
 
 

@@ -95,6 +95,8 @@ class _RecurrentCell:
         with build.named(f"{self.name}_next_cell"):
             fresh = build.apply("*", admitted, self.gate(3, 1, x, h))
             c = build.apply("+", build.apply("*", kept, c), fresh)
+            limit = self.call.attribute("__cell_clip", math.inf)  # A TFLite file may have one.
+            c = build.clipped(c, -limit, limit)
         return [build.apply("*", gate(1, c), self.activated(2, c)), c]
 
     def step(self, x: Tensor, state: list[Tensor]) -> list[Tensor]:
