@@ -126,34 +126,39 @@ INLINE vec square_root(vec x) {
 INLINE vec rounder(void) { return splat_real(3 * (real)(1ull << (FRACTION_BITS - 1))); }
 INLINE vec power_of_two(truths n) { return (vec)((n + EXPONENT_BIAS) << FRACTION_BITS); }
 
-/* Returns exp(x - whole * ln 2) - 1, where `whole` is the nearest integer to x / ln 2. The
- * polynomial is a Chebyshev fit, whose even and odd terms are summed side by side. */
-INLINE vec reduced_exponential(vec x, vec whole) {
-    const vec rest = x - whole * (real)(355.0 / 512) + whole * (real)2.1219444005469058e-4;
-    const vec s = rest * rest;
+/* Returns x - whole * ln 2. The first part of ln 2 is so short that its multiples are exact. */
+INLINE vec reduced_argument(vec x, vec whole) {
+    return x - whole * (real)(355.0 / 512) + whole * (real)2.1219444005469058e-4;
+}
+
+/* Returns (exp(x) - 1) / x, for x within ln 2 / 2 of zero. The polynomial is a Chebyshev fit. The
+ * long one sums its even and odd terms side by side, so that fewer steps wait for each other. */
+INLINE vec relative_exponential(vec x) {
 #if REAL_BYTES == 4
-    const vec even = 0.5f + s * (0.041666555f + s * 0.0013926184f);
-    const vec odd = 0.16666577f + s * 0.008363179f;
+    const vec tail = 0.041666555f + x * (0.008363179f + x * 0.0013926184f);
+    return 1 + x * (0.5f + x * (0.16666577f + x * tail));
 #else
+    const vec s = x * x;
     vec even = 2.4801521295954376e-05 + s * 2.7620088445409746e-07;
     vec odd = 2.7557268459997064e-06 + s * 2.510038549551032e-08;
     even = 0.0013888888917213717 + s * even, odd = 0.00019841269863053618 + s * odd;
     even = 0.04166666666662413 + s * even, odd = 0.008333333333330062 + s * odd;
     even = 0.5000000000000001 + s * even, odd = 0.16666666666666669 + s * odd;
+    return 1 + x * (even + x * odd);
 #endif
-    return rest + s * (even + rest * odd);
 }
 
 /* The power of two comes in two factors, so that the result can be subnormal or infinite. */
 INLINE vec real_exponential(vec x) {
     const vec limit = splat_real(REAL_BYTES == 4 ? 110 : 750);
-    const vec once = rounder() + (real)EXPONENT_BIAS, twice = once + (real)EXPONENT_BIAS;
+    const vec bias = rounder() + (real)(2 * EXPONENT_BIAS);
     x = smaller_or_second(limit, larger_or_second(-limit, x));
-    const vec shifted = x * (real)1.4426950408889634 + twice;
-    const truths half = (truths)(x * (real)0.7213475204444817 + once);
+    const vec shifted = x * (real)1.4426950408889634 + bias;
+    const vec rest = reduced_argument(x, shifted - bias);
+    const truths half = (truths)((words)shifted >> 1); /* Only its lowest bits are used. */
     const vec first = (vec)(half << FRACTION_BITS);
     const vec second = (vec)(((truths)shifted - half) << FRACTION_BITS);
-    return (first * reduced_exponential(x, shifted - twice) + first) * second;
+    return (1 + rest * relative_exponential(rest)) * first * second;
 }
 
 INLINE vec sigmoid(vec x) { return real_part(1 / (1 + real_exponential(-x))); }
@@ -164,7 +169,8 @@ INLINE vec hyperbolic_tangent(vec x) {
     const vec bias = rounder() + (real)EXPONENT_BIAS;
     const vec shifted = doubled * (real)1.4426950408889634 + bias;
     const vec scale = (vec)((truths)shifted << FRACTION_BITS);
-    const vec less_one = reduced_exponential(doubled, shifted - bias) * scale + (scale - 1);
+    const vec rest = reduced_argument(doubled, shifted - bias);
+    const vec less_one = rest * relative_exponential(rest) * scale + (scale - 1);
     const vec size = less_one / (less_one + 2);
     return real_part((vec)((truths)size | ((truths)x & (truths)splat_real(-0.0))));
 }
