@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.ir import Access, Affine, Constant, Fused, Sizes, Statement
+from einsmith.ir import Access, Affine, Apply, Constant, Fused, Sizes, Statement
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size
 from einsmith.ir.statements import REDUCTIONS
@@ -160,6 +160,9 @@ class _Builder:
         """Other statements use the `lasting` buffers too, so no nest may keep those to itself."""
         runs: list[list[Statement]] = []
         for statement in statements:
+            if runs and not self._cascade.launches_products and _adds_to(statement, runs[-1]):
+                value = Apply("+", (runs[-1].pop().epilogue, statement.epilogue))
+                statement = replace(statement, epilogue=value, accumulates=False)
             # A product's nest holds its sums in registers, and so takes in only what maps them.
             is_after_product = runs and runs[-1][0].terms
             is_apart = self._cascade.launches_products or not (
@@ -175,6 +178,15 @@ class _Builder:
             is_launched = run[0].terms and self._cascade.launches_products
             launches.append(run[0] if is_launched else nest_of(run, needed))
         return self._arrange(launches)
+
+
+def _adds_to(product: Statement, run: list[Statement]) -> bool:
+    """Whether the product can work out the run's last statement as it stores its own sums."""
+    last = run[-1]
+    is_plain_map = len(run) > 1 and not (last.terms or last.reduced or last.accumulates)
+    is_added = product.accumulates and product.reduction == "sum" and not product.reduced
+    is_alike = last.output == product.output and is_plain(last.output)
+    return bool(product.terms) and is_plain_map and is_added and is_alike
 
 
 def _maps(statement: Statement, earlier: Statement) -> bool:

@@ -195,6 +195,7 @@ class _Repairer:
         tensors, own = self._tensors, set(self._region.own)
         bases = {base.tensor for _, form in self._running.values() for base, _ in form.rates}
         body, finish, olds, checked = [], [], dict[str, Access](), list[Expression]()
+        repairs: dict[tuple[Access, float], Access] = {}
 
         def temporary(like: Access, role: str) -> Access:
             own.add((new := tensors.temporary(like.indices, like, role)).tensor)
@@ -215,8 +216,11 @@ class _Repairer:
                 checked.append(output)
             running = temporary(output, "running") if form.later else output
             for base, rate in sorted(form.rates, key=str):
-                change = _call("*", Constant(rate), _call("-", base, olds[base.tensor]))
-                body.append(Statement(running, (), _call("*", running, _call("exp", change))))
+                if (base, rate) not in repairs:
+                    repairs[base, rate] = temporary(base, "repair")
+                    change = _call("*", Constant(rate), _call("-", base, olds[base.tensor]))
+                    body.append(Statement(repairs[base, rate], (), _call("exp", change)))
+                body.append(Statement(running, (), _call("*", running, repairs[base, rate])))
             start.append(Statement(running, (), Constant(first)))
             body.append(replace(statement, output=running, accumulates=True))
             value: Expression = running
