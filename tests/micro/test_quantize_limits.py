@@ -267,3 +267,6 @@ def test_an_8_bit_regression_does_not_saturate_just_past_its_rows(outputs, tmp_p
     model = es.quantize(path, calibrate=rows, bits=8)
     assert model.report["input"]["type"] == "int8_t"
     np.testing.assert_allclose(model(np.full((1, 8), 1.4))[0], 1.4 * (w @ v).sum(axis=0), 0.02)
+    # This limit leaves 8 bits nothing to spare, so the room costs wider tensors.
+    mixed = es.quantize(path, calibrate=rows, bits="mixed", max_loss=0.45)
+    np.testing.assert_allclose(mixed(np.full((1, 8), 1.2))[0], 1.2 * (w @ v).sum(axis=0), 0.02)

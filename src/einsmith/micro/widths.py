@@ -19,8 +19,7 @@ DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS = 5.0, 10.0  # These are in per cent.
 
 # Once it must widen, it aims at this share of a default limit, so that other rows meet it too.
 _AIM = 0.5
-# Each is a share of its peak by which an 8-bit range may grow, and the share of a limit to stay in.
-_ROOMS = ((0.5, _AIM), (0.25, 0.75))
+_AMPLE_ROOM, _LEAST_ROOM = 0.5, 0.25  # An 8-bit range may grow by these shares of its peak.
 _WIDER = (16, 32)
 _MOST_ROWS = 4000  # So many rows judge a candidate.
 _SLACK = 1 / 16  # Bisection may leave this share of the widened tensors needlessly wide.
@@ -77,18 +76,20 @@ class WidthSearch:
 
     def run(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
         """Returns the narrowest build from `widths` up, and by what those alone miss the limit."""
-        best, excess = self._search(widths, setting)
-        return self._with_room(best), excess
-
-    def _with_room(self, tight: CalibratedBuild) -> CalibratedBuild:
-        """Gives a regression's 8-bit tensors as much room beyond the rows as the limit allows."""
+        tight, excess = self._search(widths, setting)
         ranges = self._model.ranges
-        if ranges.outliers and not ranges.detects_anomalies and min(tight.asked.values()) == 8:
-            for room, share in _ROOMS:
-                self._thrift, self._share = self._thrift._replace(room=room), share
-                if self._passes(trial := self._build(tight.asked)):
-                    return trial
-        return tight
+        if not ranges.outliers or ranges.detects_anomalies or min(tight.asked.values()) > 8:
+            return tight, excess
+        # A regression's 8-bit tensors need room for rows a little beyond the calibrated ones.
+        self._thrift, self._share = self._thrift._replace(room=_AMPLE_ROOM), _AIM
+        if self._passes(ample := self._build(tight.asked)):
+            return ample, excess
+        self._thrift = self._thrift._replace(room=_LEAST_ROOM)
+        try:
+            roomy, more = self._search(tight.asked, setting)
+        except ValueError:  # The limits come first.
+            return tight, excess
+        return roomy, excess or more
 
     def _search(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
         trial, limits = self._build(widths), self._limits
