@@ -165,6 +165,22 @@ def test_a_last_product_in_floating_point_gets_16_bits(last, tmp_path):
     np.testing.assert_array_equal(on_host(model, tmp_path / "c", inputs), model.run(inputs))
 
 
+@pytest.mark.parametrize("target", ["generic", pytest.param("cortex-m55", marks=pytest.mark.slow)])
+def test_an_average_that_ties_goes_to_the_even_level(target, tmp_path):
+    net, numbers = Net(0), (np.float32(1), np.int8(0))
+    net.rounded(net("AveragePool", net.rounded("x", *numbers), kernel_shape=[2, 2]), *numbers)
+    path = net.save(tmp_path / "m.onnx")
+    model = es.quantize(path, target=target)
+    levels = net.rng.integers(-128, 128, (3, np.prod(IMAGE)), "i1")
+    expected = in_runtime(path, levels.astype("f"))
+    np.testing.assert_array_equal(model.run(levels), expected)
+    model.export(tmp_path)
+    if target == "generic":
+        np.testing.assert_array_equal(on_host(model, tmp_path, levels), expected)
+    else:
+        np.testing.assert_array_equal(on_chip(model, tmp_path, levels, target).outputs, expected)
+
+
 def test_ends_of_integers(tmp_path):
     n, given = Net(0), np.zeros((1, 6), np.uint8)
     weights = n.rng.integers(-60, 60, (6, 3), np.int8)
@@ -193,7 +209,7 @@ def test_its_scales_are_its_own(tmp_path):
 @pytest.mark.parametrize(("form", "most"), [("qoperator", 1), ("qdq", 4)])
 @pytest.mark.slow
 def test_public_keyword_models(form, most):
-    """The second has biases in floating point, and averages that tie."""
+    """The second has averages that tie, which ONNX Runtime settles by float32's rounding."""
     path = shared_file(f"fixedpoint/zoo/kws_{form}.onnx")
     model = es.quantize(path)
     levels = np.random.default_rng(0).normal(0, 6, (50, 1960)).cumsum(axis=1).round() % 256 - 128

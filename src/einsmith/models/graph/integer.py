@@ -100,6 +100,7 @@ class Pool:
     x: WindowAxis
     low: int
     high: int
+    halves_to_even: bool = False  # ONNX rounds an average of bytes that way instead.
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,12 @@ def write_pool(nests: Nests, layer: integer.Pool) -> None:
             for axis, x in zip((layer.y, layer.x), outer[1:], strict=True)
         )
         total, count = data.summed(taps, 1, guards), rows * columns
-        value = (abs(total) + (count >> 1)).applied("/", count) * total.sign
+        if layer.halves_to_even:
+            is_odd = abs(total).applied("/", count).applied("&", 1)
+            magnitude = (abs(total) + (count + is_odd - 1 >> 1)).applied("/", count)
+        else:
+            magnitude = (abs(total) + (count >> 1)).applied("/", count)
+        value = magnitude * total.sign
     nests.store([*outer, c], value.clamped(layer.low, layer.high))
 
 

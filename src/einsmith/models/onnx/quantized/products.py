@@ -238,7 +238,8 @@ def average_pool(call: OnnxCall, layers: Layers, given: Operand) -> Unscaled:
         if counts_padding or not (is_padded or to[:2] == source.format[:2]):
             return product(to)
         image, shape = layers.tensor(source, source.addresses), (1, y.outputs, x.outputs, channels)
-        means = layers.add(integer.Pool("average", y, x, -128, 127), [image], shape, source.format)
+        pool = integer.Pool("average", y, x, -128, 127, halves_to_even=True)
+        means = layers.add(pool, [image], shape, source.format)
         return layers.rounded(LevelView.of(means), to, in_order(shape))
 
     return Unscaled(_channels_first(call), pooled, min(source.low, 0), max(source.high, 0))
