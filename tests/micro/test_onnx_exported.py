@@ -137,6 +137,15 @@ def test_mlperf_tiny(name, tmp_path):
     check_c(model, rows, tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kws", "resnet8"])
+def test_a_calibrated_network_is_as_fast_as_its_tflite_file(name):
+    path = shared_file(f"fixedpoint/mlperf_tiny/{name}.onnx")
+    ours = es.quantize(path, calibrate=samples(path.parent, name)[0], bits=8, target="cortex-m4")
+    theirs = es.quantize(path.with_name(f"{name}_int8.tflite"), target="cortex-m4")
+    assert ours.report["estimated_cycles"] < 1.1 * theirs.report["estimated_cycles"]
+
+
 def test_the_example(tmp_path, capsys):
     needs_simulator("cortex-m0")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/digits_on_a_chip.py"))

@@ -24,6 +24,7 @@ _WIDER = (16, 32)
 _MOST_ROWS = 4000  # So many rows judge a candidate.
 _SLACK = 1 / 16  # Bisection may leave this share of the widened tensors needlessly wide.
 _LARGE = 4  # A tensor within this factor of the largest bears on the arena's size.
+_SMALL = 64  # One that is smaller by this factor bears on neither memory nor time.
 _TRIALS_TO_FIT, _TRIALS_TO_NARROW = 24, 8
 
 
@@ -100,7 +101,14 @@ class WidthSearch:
             raise ValueError(f"{broken} {setting}")
         if limits.loss == math.inf or not (first := limits.excess_in(self._loss(trial))):
             return trial, None
-        if noises := trial.quantization.needs.byte_noises:  # Whole sums cost only time.
+        if noises := trial.quantization.needs.byte_noises:
+            # Wider vectors in a network's head cost almost nothing, and whole sums cost only time.
+            most = max(x.size for x in widths if x.role != "constant") / _SMALL
+            small = {
+                x: max(16, y) for x, y in widths.items() if x.size <= most and x.role == "arena"
+            }
+            if small and self._passes(cheap := self._build(widths | small)):
+                return cheap, first
             self._thrift = self._thrift._replace(byte_noise=median_high(noises))
             return self._search(widths, setting)
         excess = first
