@@ -23,13 +23,7 @@ def check(path, target, *routes, **options):
     return model
 
 
-def sampled(*quick):
-    """Every target, of which only those are in the quick suite."""
-    marked = [pytest.param(x, marks=[] if x in quick else pytest.mark.slow) for x in TARGETS]
-    return pytest.mark.parametrize("target", marked)
-
-
-@sampled("cortex-m55", "rv32")
+@pytest.mark.parametrize("target", TARGETS)
 def test_each_kind_of_product(target, tmp_path):
     model = Model(5)
     first = model.levels([1, 9, 7, 3])

@@ -16,13 +16,12 @@ import einsmith as es
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
 
+# GCC remarks that the definitions of a shared arena differ in size, which they are meant to.
+WHOLE_PROGRAM = ["-O2", "-flto", "-Wno-lto-type-mismatch"]
 PROJECT = """
 #include <stdio.h>
 #include "large.h"
 #include "small.h"
-
-int small_self_test(small_input_t *input, small_output_t *output);
-int large_self_test(large_input_t *input, large_output_t *output);
 
 int main(void) {
     static small_input_t a[SMALL_INPUT_SIZE];
@@ -72,7 +71,7 @@ def agrees(model, path, route):
     np.testing.assert_array_equal(found, reference(path, inputs))
 
 
-@pytest.mark.parametrize("flags", [["-O1"], pytest.param(["-O2", "-flto"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", [["-O1"], pytest.param(WHOLE_PROGRAM, marks=pytest.mark.slow)])
 def test_two_models_share_an_arena_under_the_project_s_own_main(flags, tmp_path):
     rng = np.random.default_rng(0)
     text = "let X = (8, 1) in [-1.0, 1.0] in let W = (8, 8) in [-1.0, 1.0] in W * relu(W * X)"

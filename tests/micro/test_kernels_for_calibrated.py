@@ -89,7 +89,7 @@ def kernels_in(model):
 @seeds(1, 100)
 def test_every_target_gives_the_bits_of_the_fused_loops(seed, any_size, tmp_path):
     path, rows = Network(1 + seed).saved(tmp_path)
-    target = ("cortex-m4", "cortex-m0")[seed % 4 // 3]
+    target = ("cortex-m4", "cortex-m0", "cortex-m55", "rv32", "cortex-m4")[seed % 5]
     options = {"calibrate": rows, "bits": 8, "max_loss": np.inf, "in_place": seed % 3 == 1}
     fused, model = (es.quantize(path, target=x, **options) for x in ("avr", target))
     assert not kernels_in(fused)

@@ -24,7 +24,7 @@ from einsmith.models.data.datasets import Dataset
 from einsmith.models.seedot.files import read_seedot
 
 GENERIC = CodeOptions(CHIPS["generic"], "model", in_place=False)
-QUICK_CHIPS = {(False, "avr"), (True, "cortex-m0")}
+QUICK_CHIPS = {(False, "avr"), (True, "cortex-m0"), (False, "cortex-m55")}
 
 
 class Auditor(Interpreter):
@@ -126,7 +126,7 @@ def test_in_place_equals_the_usual_entry(seed, tmp_path):
     ("in_place", "target"),
     [
         pytest.param(*x, marks=[] if x in QUICK_CHIPS else pytest.mark.slow)
-        for x in itertools.product((False, True), ("avr", "cortex-m0", "cortex-m4"))
+        for x in itertools.product((False, True), [x for x in CHIPS if x != "generic"])
     ],
 )
 @seeds(1, 30)

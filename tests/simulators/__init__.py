@@ -27,6 +27,7 @@ from einsmith.ir.dtypes import Array, DType
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.compilers import Compiler
 from einsmith.toolchain.cross import cross_compilers
+from einsmith.toolchain.errors import BuildError
 
 from .timings import REFILL, TIMINGS
 
@@ -123,8 +124,13 @@ def on_avr(folder: Path, inputs: Array, output_type: DType, optimisation: str = 
 
 def _image(folder: Path, compiler: Compiler, entry: str, arguments: Sequence[object]) -> bytes:
     flags = ["-ffreestanding", f"-Wl,-T,{FIRMWARE / 'core.ld'}", f"-Wl,--entry={entry}"]
-    runtime = [] if compiler.is_zig else [FIRMWARE / "memory.c", "-nostdlib", "-lgcc"]
-    return _linked(compiler, [*flags, "-I", folder, folder / "model.c", *arguments, *runtime])
+    arguments = [*flags, "-I", folder, folder / "model.c", *arguments]
+    if not compiler.is_zig:
+        return _linked(compiler, [*arguments, FIRMWARE / "memory.c", "-nostdlib", "-lgcc"])
+    try:  # Zig takes many seconds to build a core's run-time library, which few models call.
+        return _linked(compiler, [*arguments, FIRMWARE / "memory.c", "-rtlib=none"])
+    except BuildError:
+        return _linked(compiler, arguments)
 
 
 def _sizes(sections: Sequence[ElfSection]) -> tuple[int, int]:
