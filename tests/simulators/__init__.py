@@ -248,10 +248,12 @@ def on_core(
     flags: Sequence[object] = ("-O2",),
 ) -> Simulated:
     """Runs the model on a 32-bit core, which the compiler builds for."""
+    in_place = _is_in_place(folder)
     if core == "cortex-m55":
         image = _image(folder, compiler, "reset", [FIRMWARE / "an547.c", *flags])
-        return _in_qemu(image, inputs, like_output, counts)
-    in_place = _is_in_place(folder)
+        ran = _in_qemu(image, inputs, like_output, counts)
+        ports = 0 if in_place else inputs[0].nbytes + like_output.nbytes
+        return ran._replace(static_bytes=ran.static_bytes - ports)
     entry, sources = ("locate", [FIRMWARE / "in_place.c"]) if in_place else ("model_run", [])
     image = _image(folder, compiler, entry, [*sources, *flags])
     emulator = _Emulator(core, image)

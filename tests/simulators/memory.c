@@ -17,3 +17,7 @@ void *memmove(void *to, const void *from, size_t count) {
 }
 
 void *memcpy(void *to, const void *from, size_t count) { return memmove(to, from, count); }
+
+/* Clang's unwinding tables for Arm name these, and nothing calls them. */
+void __aeabi_unwind_cpp_pr0(void) {}
+void __aeabi_unwind_cpp_pr1(void) {}
