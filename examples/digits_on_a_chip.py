@@ -25,7 +25,7 @@ from einsmith.toolchain.cross import cross_compilers
 # The tests' simulator stands in for your board, so this runs from a checkout. It is not public API.
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-from simulators import lacking, on_cortex
+from simulators import lacking, on_core
 
 TARGET, SIMULATED_ROWS = "cortex-m0", 20
 
@@ -53,7 +53,7 @@ def main(folder):
     inputs = levels.clip(-128, 127).astype(np.int8)
     expected = model.run(inputs)
     compiler = cross_compilers(CHIPS[TARGET].gcc, CHIPS[TARGET].zig)[0]
-    chip = on_cortex(folder, inputs, expected[0], compiler)
+    chip = on_core(TARGET, folder, inputs, expected[0], compiler)
 
     print(f"\nOn a simulated Cortex-M0, in {np.mean(chip.counts):,.0f} instructions each:")
     print("written", *test_y[:SIMULATED_ROWS])
