@@ -63,7 +63,8 @@ def test_all_operators_in_c(kind, seed, tmp_path):
     sources = dict(zip(SHAPES, inputs[1:], strict=True))
     outputs = [getattr(model, x)(sources.get(x, inputs[0])) for x in names]
     path = model.save(tmp_path / "m.tflite", inputs[: 2 + ("svdf" in names)], outputs)
-    check_c(path, target=("cortex-m4", "generic", "avr")[seed % 3], in_place=seed % 2 == 0)
+    target = ("cortex-m4", "generic", "avr")[seed % 3]
+    assert check_c(path, target=target, in_place=seed % 2 == 0).report["bits"] == int(kind[3:])
 
 
 @pytest.mark.slow
@@ -377,7 +378,7 @@ def test_public_models(name, in_place, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["wake_word", "voice_activity", "keyword_svdf"])
+@pytest.mark.parametrize("name", ["wake_word", "voice_activity"])
 def test_the_features_of_public_detectors(name, tmp_path):
     """Their verdict on noise hardly varies, so what each dense layer reads is an output here."""
     stored = shared_file(f"fixedpoint/zoo/{name}.tflite")

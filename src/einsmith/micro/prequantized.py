@@ -48,4 +48,7 @@ def compile_prequantized(
     if problem := limits.broken_by(build):
         raise ValueError(problem)
     accuracy = scored and accuracy_by_answers(build, scored, notes)
-    return build, report_on(build, 8, accuracy, [], notes)
+    # Indices and conversions at the ends may have other types than the rest.
+    types = [y.dtype for x in graph.nodes for y in x.outputs]
+    is_wide = types.count(np.dtype(np.int16)) > types.count(np.dtype(np.int8))
+    return build, report_on(build, 16 if is_wide else 8, accuracy, [], notes)
