@@ -113,6 +113,8 @@ def random_architecture(rng, nest, most_memories=4):
             flags[0] = flags[0] or some(rng, ("in", "w", "out"), 0.3)
             more = bounds() | {"exclusive": rng.random() < 0.5, "hop_pj": pick(rng, [0, 0, 2])}
             mesh = pick(rng, [2, 3, 4, 6])
+            if number and not more["exclusive"]:
+                more["most_together"] = dict.fromkeys(dims, 3)
             levels.append(Fanout(f"Fanout{at}{number}", mesh, dims, demands, *flags, **more))
     return Architecture(
         "random", tuple(levels), Compute("Compute", 0.5, pick(rng, [1, 2]), leaks * 0.5)

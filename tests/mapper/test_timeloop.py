@@ -198,6 +198,20 @@ def test_subtrees():
     assert levels["Dummy_fanout_Y"].fixed == {"R": 3, "M": 1}
 
 
+def test_multipliers_may_be_listed_before_their_registers():
+    registers, mac = SUBTREE.splitlines(keepends=True)[14:16]
+    assert "intmac" in mac
+    assert levels_of(changed(SUBTREE, registers + mac, mac + registers)) == levels_of(SUBTREE)
+
+
+def test_a_width_too_small_for_its_cluster_is_one_instances():
+    architecture = architecture_of(
+        changed(NODES, "depth: 16", "depth: 16, width: 8, cluster_size: 4")
+    )
+    assert architecture.levels[4].size == 16
+    assert "Taps: cluster_size is ignored" in architecture.notes[0]
+
+
 def test_storage_list():
     architecture = architecture_of(STORAGE)
     dram, fanout, registers = architecture.levels
@@ -268,13 +282,30 @@ def test_a_search_keeps_within_the_bounds_on_factors(search):
         search(("[R=1]", "[R=1, P>=7]"))
 
 
-def test_a_permutation_is_innermost_and_a_dimension_takes_one_axis(search):
+def test_a_permutation_is_innermost(search):
     order = ("[R=1], permutation: [P, C, M]", "[R=1, M>=2, P>=2], permutation: [{}]")
     for inner in "MP":
         _, loops = search((order[0], order[1].format(inner)))
         assert list(loops["Buffer"])[-1] == inner
-    _, loops = search(("P=1 R=1, permutation: MCPR, split: 1", "P=1 R=1 C=1"))
-    assert not (loops["PE_X"] and loops["PE_Y"])
+
+
+@pytest.mark.parametrize(
+    ("constraint", "spread"),
+    [("", 8), (" M<=4", 4), (" M<=7", 4), (" M>=2", 8), (" M>=5", 8), (", split: 1", 2)],
+)
+def test_a_free_dimension_may_cover_both_axes(search, constraint, spread):
+    change = "P=1 R=1, permutation: MCPR, split: 1", "P=1 R=1 C=1" + constraint
+    if "split" in constraint:
+        change = change[0], change[1] + ", permutation: CM"
+    fast = ("bandwidth: 8", "bandwidth: 800"), ("read_bandwidth: 16", "read_bandwidth: 800")
+    _, loops = search(change, *fast, ("spatial: {meshY: 3}", ""), objective="latency")
+    assert loops["PE_X"].get("M", 1) * loops["PE_Y"].get("M", 1) == spread
+
+
+def test_a_given_mapping_is_told_of_a_bound_on_both_axes(search):
+    mapping = {"DRAM": "C4 P6", "PE_X": "M4", "PE_Y": "M2", "Taps": "R3"}
+    result, _ = search(("P=1 R=1, permutation: MCPR, split: 1", "M<=4"), mapping=mapping)
+    assert "PE_Y: M8, on both axes, breaks its `most`, 4." in result.notes
 
 
 def test_what_no_constraint_keeps_or_bypasses_is_free():
@@ -363,7 +394,8 @@ def test_mapping_that_targets_the_memory_above_a_fanout():
         ("target: dram", "target: dran", "'dran'; did you mean 'DRAM'?"),
         ("factors: M1 C1", "factors: M2 C1", "no memory that keeps data named 'inter_PE_spatial'"),
         ("target: MAC", "target: DRAM", "there is no fanout at 'DRAM'"),
-        ("C2 P2", "'C2 P=5,3'", "Buffer: temporal: factors: '3' is not a factor"),
+        ("C2 P2", "'C2 P=3,5'", "Buffer: temporal: factors: in P=3,5, the residual must be 1 to 3"),
+        ("target: dram", "target: 9", "entry 1: target must be a name, or 0 to 4"),
         ("C2 P2", "C2 P<=2", "P<=2 is a constraint"),
         ("type: bypass", "type: bypas", "did you mean 'bypass'?"),
         ("energy: 12", "energy: -12", "ERT: Buffer: write: energy must be a number, 0 or more"),

@@ -1,7 +1,7 @@
 """Reads a user's YAML, or JSON, into plain lists and dictionaries."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,22 @@ MAX_DEPTH = 64
 MAX_VALUES = 200_000
 
 TAG = "!"  # A mapping keeps its tag, such as Timeloop's "Component", under this key.
+_DEEP_MERGE, _NO_MERGE = "<<<", "!nomerge"  # Timeloop's front end adds these to YAML.
 
 
 class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        for key, given in [x for x in node.value if x[0].value == _DEEP_MERGE]:
+            node.value.remove((key, given))
+            for base in given.value if isinstance(given, yaml.SequenceNode) else [given]:
+                if not isinstance(base, yaml.MappingNode):
+                    raise yaml.MarkedYAMLError(
+                        problem="<<< takes keys and values to merge", problem_mark=key.start_mark
+                    )
+                node.value = _merged_pairs(node, base)
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
@@ -29,9 +42,33 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _merged_pairs(own: yaml.Node, base: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Adds the base's entries. A key overrides the base's even if it has another case."""
+    inherited = {str(key.value): (key, value) for key, value in base.value}
+    names = {str(key.value) for key, _ in own.value}
+    spellings = {plain(name): name for name in inherited if name not in names}
+    pairs = []
+    for key, value in own.value:
+        name = key.value if str(key.value) in inherited else spellings.get(plain(key.value), "")
+        _, other = inherited.pop(str(name), (key, None))
+        pairs.append((key, _merged(value, other)))
+    return pairs + list(inherited.values())
+
+
+def _merged(own: yaml.Node, base: yaml.Node | None) -> yaml.Node:
+    if own.tag == _NO_MERGE:
+        return own
+    if isinstance(own, yaml.MappingNode) and isinstance(base, yaml.MappingNode):
+        return yaml.MappingNode(own.tag, _merged_pairs(own, base), own.start_mark)
+    if isinstance(own, yaml.SequenceNode) and isinstance(base, yaml.SequenceNode):
+        return yaml.SequenceNode(own.tag, own.value + base.value, own.start_mark)
+    return own
+
+
 def _tagged(loader: _Loader, tag: str, node: yaml.Node) -> Any:
     if isinstance(node, yaml.MappingNode):
-        return {TAG: tag, **loader.construct_mapping(node, deep=True)}
+        mark = {} if node.tag == _NO_MERGE else {TAG: tag}
+        return mark | loader.construct_mapping(node, deep=True)
     if isinstance(node, yaml.SequenceNode):
         return loader.construct_sequence(node, deep=True)
     return node.value or {TAG: tag}
@@ -75,13 +112,17 @@ def _check_size(text: str) -> None:
             raise ValueError(f"it has over {MAX_VALUES:,} values, which is the limit")
 
 
-def parse_document(text: str) -> Any:
+def parse_document(text: str, places: Sequence[str] = ()) -> Any:
+    """Parses YAML. Where the text joins several files, `places` names each of its lines."""
     try:
         _check_size(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ValueError(f"{line}{error.problem}") from None
+        if not error.problem_mark:
+            raise ValueError(error.problem) from None
+        line = error.problem_mark.line
+        place = places[line] if line < len(places) else f"line {line + 1}"
+        raise ValueError(f"{place}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).partition("\n")[0]) from None
 

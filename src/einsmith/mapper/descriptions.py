@@ -21,7 +21,14 @@ from einsmith.mapper.accelerator.architecture import (
     Memory,
 )
 from einsmith.mapper.accelerator.technology import CLASSES, access_pj, repriced
-from einsmith.mapper.timeloop import is_timeloop, read_timeloop_architecture
+from einsmith.mapper.timeloop import (
+    has_architecture,
+    is_timeloop,
+    problem_only,
+    read_file,
+    read_timeloop_architecture,
+)
+from einsmith.mapper.timeloop.directives import CONSTRAINT_KEYS
 
 CONVOLUTION_SUFFIX = "_conv"
 
@@ -204,7 +211,11 @@ def from_document(
 ) -> Architecture:
     """Builds an architecture. `context` is the problem's own document, if that is Timeloop's."""
     if is_timeloop(document):
-        return read_timeloop_architecture({**context, **document}, name, stats)
+        # Constraints beside the problem count, unless they belong to another architecture.
+        if has_architecture(context) and has_architecture(document):
+            context = problem_only(context)
+        joined = {x: _joined(context.get(x), document[x]) for x in CONSTRAINT_KEYS if x in document}
+        return read_timeloop_architecture({**context, **document, **joined}, name, stats)
     if isinstance(document, Mapping) and len(document) == 1:
         ((name, document),) = document.items()
     elif isinstance(document, Mapping) and {type(x) for x in document.values()} == {list}:
@@ -224,7 +235,7 @@ def from_files(sources: Sequence[str], context: Mapping[str, Any]) -> Architectu
         if path.name.endswith(".stats.txt"):
             stats = read_text(path, _STATS_CHARACTERS)
             continue
-        document = read_document(path)
+        document = read_file(path)
         if is_timeloop(document) and {str(key).lower() for key in document} == {"mapping"}:
             raise ValueError(f"{path} is a mapping, so give it with --mapping")
         if file and entry:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.files import errors_in
-from einsmith.frontends.documents import parse_document, plain, read_document, unknown
+from einsmith.frontends.documents import parse_document, plain, unknown
 from einsmith.mapper import descriptions
 from einsmith.mapper.accelerator.architecture import Architecture
 from einsmith.mapper.accelerator.mappings import parse_mapping, with_bypasses
 from einsmith.mapper.accelerator.task import MappedLoop
-from einsmith.mapper.timeloop import is_timeloop, read_timeloop_mapping
+from einsmith.mapper.timeloop import is_timeloop, problem_only, read_file, read_timeloop_mapping
 
 MAX_DESIGNS = 10_000
 
@@ -89,7 +89,7 @@ def read_mapping(
     is_file = isinstance(given, str | Path) and not is_text
     if is_file and str(given).endswith(".map.txt"):
         raise ValueError(f"{given} is for reading; give the .map.yaml that Timeloop wrote with it")
-    document = read_document(Path(given)) if is_file else given
+    document = read_file(Path(given)) if is_file else given
     with errors_in(given if is_file else "the mapping"):
         document = parse_document(document) if is_text else document
         is_result = isinstance(document, Mapping) and isinstance(document.get("mapping"), Mapping)
@@ -99,7 +99,7 @@ def read_mapping(
             )
             return Design(usual, other), parse_mapping(document)
         (usual, loops), (other, _) = (
-            read_timeloop_mapping({**context, **document}, x)
+            read_timeloop_mapping({**problem_only(context), **document}, x)
             for x in (design.usual, design.for_convolutions)
         )
     return Design(usual, other), loops

@@ -1,23 +1,27 @@
 """Turns whatever `map` takes as a problem into a list of layers that each multiply two tensors."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
-from os.path import isfile
+from os.path import isdir, isfile
 from pathlib import Path
 from typing import Any
 
+from einsmith.files import errors_in
 from einsmith.frontends import presets
 from einsmith.frontends.cases import Case, driver_cases, published, read_cases, with_each_pass
 from einsmith.frontends.convolution import whole_number
-from einsmith.frontends.documents import check_known, read_document, unknown
+from einsmith.frontends.documents import check_known, unknown
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.problem import check_sizes, make_problem
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.mapper.redundancy import Band, cuts_into_bands, without_copies
+from einsmith.mapper.timeloop import problem_only
+from einsmith.mapper.timeloop.files import SUFFIXES, read_file
 from einsmith.mapper.timeloop.problems import read_timeloop_problem
 from einsmith.models.graph import Contraction, Graph, Node, Opaque, walk
 from einsmith.models.graph.redundancy import Mask
@@ -44,6 +48,7 @@ _ENCODER = """
 _NETWORKS = ("vgg16", "resnet18")
 _VARIANTS = ("vgg16:L3+", "resnet18:L10", "resnet18:L1+", "resnet18:L3+")
 _INPUTS_SHOWN = 4
+_MAX_FILES = 10_000
 _KINDS = {"gemm": "gemm", "conv": "conv", "bconv": "conv", "tconv": "transposed-conv"}
 
 
@@ -81,7 +86,7 @@ class LayerList:
     skipped: list[dict[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_list: bool = True  # A list is reported as one, even if it has a single layer.
-    # This is Timeloop's problem, which its other files may refer to.
+    # This is the file with Timeloop's problem, which its other files may refer to.
     context: dict[str, Any] = field(default_factory=dict)
     source: Graph | Workload | None = None  # It says how the layers are connected.
 
@@ -161,9 +166,12 @@ def read_network(
     key = "" if isfile(text) else _plain(text)
     if suffix in (".tflite", ".pt", ".pth", ".pb", ".h5", ".keras", ".safetensors"):
         raise ValueError(f"{text}: `map` reads a model as ONNX; export it so")
-    if suffix == ".onnx":
+    hides_folder = isdir(text) and isinstance(problem, str) and _is_shipped(key)
+    if isdir(text) and not hides_folder:
+        network = _from_folder(Path(text), sizes)
+    elif suffix == ".onnx":
         network = _from_onnx(Path(text), sizes)
-    elif suffix in (".yaml", ".yml", ".json"):
+    elif suffix in (*SUFFIXES, ".json"):
         network = _from_document(Path(text), sizes)
     elif key in ("bert", *_BERTS):
         network = _bert(key, sizes, is_fused)
@@ -187,6 +195,8 @@ def read_network(
         which = None
     if which not in (None, "forward"):
         raise ValueError(f"--pass is for the presets {', '.join(presets.PRESETS)}")
+    if hides_folder and any(map(_may_be_a_layer, Path(text).iterdir())):
+        network.note(f"This is the shipped {text}. For the folder of that name, write ./{text}")
     if not network.layers:
         kinds = ", ".join(dict.fromkeys(x["operator"] for x in network.skipped))
         raise ValueError(
@@ -207,6 +217,10 @@ def _named() -> dict[str, Case]:
         cases += [Case(f"{name}:{x.name}", x.problem) for x in layers]
     named = {_plain(case.name): case for case in cases}
     return named | {x.replace("bert_large", "bert"): case for x, case in named.items()}
+
+
+def _is_shipped(key: str) -> bool:
+    return key in ("bert", *_BERTS, *_NETWORKS, *map(_plain, presets.PRESETS)) or key in _named()
 
 
 def _check_is_not_a_mistyped_name(text: str) -> None:
@@ -299,11 +313,11 @@ def _layer_of(name: str, product: Contraction, count: int) -> NetworkLayer:
 
 def _from_document(path: Path, sizes: Mapping[str, int]) -> LayerList:
     """Reads Timeloop's problem; or `{kind: conv, shape: {...}}`, or several of those by name."""
-    document = read_document(path)
+    document = read_file(path)
     try:
         if not isinstance(document, dict):
             raise ValueError("it must have Timeloop's `problem`, or a `kind` and a `shape`")
-        if any(str(key).lower() == "problem" for key in document):
+        if _has_problem(document):
             return _from_timeloop(str(path), document, sizes)
         entries = {path.stem: document} if "kind" in document else document
         network = LayerList(str(path), is_list=len(entries) > 1)
@@ -326,14 +340,63 @@ def _case(name: str, entry: Any, sizes: Mapping[str, int]) -> Case:
 
 
 def _from_timeloop(name: str, document: dict[str, Any], given: Mapping[str, int]) -> LayerList:
-    workload = read_timeloop_problem(document)
+    network = LayerList(name, is_list=False, context=document)
+    workload = read_timeloop_problem(document, network.notes)
     sizes, spellings = dict(workload.sizes), {index.lower(): index for index in workload.sizes}
     for index, size in given.items():
         if index.lower() not in spellings:
             raise ValueError(unknown("dimension", index, sizes))
         sizes[spellings[index.lower()]] = whole_number(index, size, 1)
-    context = {x: y for x, y in document.items() if str(x).lower() in ("problem", "variables")}
     (statement,) = workload.program.statements
-    network, weights = LayerList(name, is_list=False, context=context), statement.factors[1].tensor
+    weights = statement.factors[1].tensor
     network.add(NetworkLayer(Path(name).stem, statement, sizes, weights=weights))
+    return network
+
+
+def _has_problem(document: Any) -> bool:
+    return isinstance(document, dict) and any(str(key).lower() == "problem" for key in document)
+
+
+def _may_be_a_layer(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and not path.is_dir()
+
+
+def _counting_order(path: Path) -> list[int | str]:
+    """Returns a key under which layer2 comes before layer10."""
+    parts = re.split(r"([0-9]+)", path.name.lower())
+    return [int(x) if at % 2 else x for at, x in enumerate(parts)]
+
+
+def _from_folder(folder: Path, sizes: Mapping[str, int]) -> LayerList:
+    """Reads each of Timeloop's problems in a folder as one layer of a network."""
+    try:
+        entries = sorted(folder.iterdir(), key=_counting_order)
+    except OSError as error:
+        raise ValueError(f"cannot read {folder}: {error.strerror}") from None
+    if len(paths := list(filter(_may_be_a_layer, entries))) > _MAX_FILES:
+        raise ValueError(f"{folder} has over {_MAX_FILES:,} layers, which is the limit")
+    network, contexts = LayerList(str(folder)), {}
+    for path in paths:
+        if not _has_problem(document := read_file(path)):
+            network.skipped.append(
+                {"name": path.name, "operator": "file", "reason": "it has no `problem`"}
+            )
+            continue
+        with errors_in(path):
+            own = _from_timeloop(str(path), document, sizes)
+        network.layers += own.layers
+        for note in own.notes:
+            network.note(note)
+        # Constraints name data spaces and dimensions, and so need a problem of the same shape.
+        for x in own.layers:
+            accesses = (*x.statement.factors, x.statement.output)
+            contexts[tuple((y.tensor, frozenset(y.indices)) for y in accesses)] = document
+    inner = ", ".join(x.name for x in entries if x.is_dir() and not x.name.startswith("."))
+    if not network.layers:
+        advice = f"; name one of the folders in it: {inner:.400}" * bool(inner)
+        raise ValueError(f"{folder} has no file with Timeloop's `problem`{advice}")
+    if inner:
+        network.note(f"The folders in it are not read: {inner:.400}.")
+    if len(contexts) == 1:
+        network.context = problem_only(*contexts.values())
     return network

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 OPERANDS = ("in", "w", "out")
 OTHERS = "*"  # In an order, it stands for every dimension that is not named.
@@ -82,10 +82,16 @@ class Fanout:
     most: Mapping[str, int] = field(default_factory=dict)
     exclusive: bool = False  # It spreads no dimension that the fanout just outside it does.
     hop_pj: float = 0  # A word takes this to reach the first instance, or pass on to the next.
+    # With the fanout just outside it, as the two axes of a mesh, it spreads at most so much.
+    most_together: Mapping[str, int] = field(default_factory=dict)
 
     def multicasts(self, role: int) -> bool:
         given = self.multicast
         return given if isinstance(given, bool) else OPERANDS[role] in given
+
+    def shares(self, role: int) -> bool:
+        """Tells whether an operand has spatial reuse, which for the output is reduction."""
+        return self.reduction if OPERANDS[role] == "out" else self.multicasts(role)
 
 
 @dataclass(frozen=True)
@@ -100,12 +106,21 @@ class Compute:
 HierarchyLevel: TypeAlias = Memory | Fanout
 
 
+class StorageLevel(NamedTuple):
+    """A level as Timeloop has it, which may keep nothing, and the names of the fanouts below it."""
+
+    name: str
+    along_x: str = ""
+    along_y: str = ""
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
     levels: tuple[HierarchyLevel, ...]
     compute: Compute
     notes: tuple[str, ...] = ()  # They say what its reader had to assume.
+    storage_levels: tuple[StorageLevel, ...] = ()  # These are known if Timeloop's files gave it.
 
     def __post_init__(self) -> None:
         names = [level.name for level in (*self.levels, self.compute)]

@@ -48,6 +48,9 @@ def _spatial_choices(task: Task) -> Array:
             fitting &= _suits(task, at, name, column[:, None], distinct)[:, places]
         if excluded := _columns(task, task.exclusions(at)):
             fitting &= ~((choices[:, -1, excluded] > 1) @ (options[:, excluded] > 1).T)
+        for _, names, _, most in task.joint_bounds(at):
+            first, second = (x[:, _columns(task, names)].prod(1) for x in (choices[:, -1], options))
+            fitting &= second <= most // first[:, None]
         _check_count(fanout, int(fitting.sum()), 4 * MAX_CHOICES)
         outer, own = fitting.nonzero()
         choices = np.concatenate([choices[outer], options[own, None]], axis=1)
@@ -56,7 +59,7 @@ def _spatial_choices(task: Task) -> Array:
         is_last = at == max(task.architecture.fanouts)
         # Of two equals, a later fanout may leave a factor to spare in only one.
         must_wait = task.remainders and not task.has_few_factors
-        if is_last or not (must_wait or task.is_exclusive(at + 1)):
+        if is_last or not (must_wait or task.is_exclusive(at + 1) or task.joint_bounds(at + 1)):
             choices = _distinct(task, choices)
         _check_count(fanout, len(choices), MAX_CHOICES)
     choices = choices[_leave_fixed_factors(task, steps_left(sizes, choices.prod(axis=1)))]

@@ -147,6 +147,12 @@ class Task:
             if any(level.fixed.get(x.alias, level.least.get(x.alias, 1)) == 1 for level in pair)
         ]
 
+    def joint_bounds(self, at: int) -> list[FactorBound]:
+        """Returns the bounds on the loops of a level and of the fanout just outside it together."""
+        fanout = self.architecture.fanouts.get(at)
+        bounds = fanout.most_together.items() if fanout else ()
+        return [FactorBound(alias, self.named(alias), 1, most) for alias, most in bounds]
+
     def ranks(self, memory: Memory) -> dict[str, int]:
         """Ranks the dimensions in a memory's `order`, counting from 1 at the innermost."""
         order = memory.order[::-1]
@@ -214,6 +220,10 @@ class Task:
                 if not least <= (factor := prod(own[name] for name in names)) <= most:
                     key, bound = ("least", least) if factor < least else ("most", most)
                     yield f"{level.name}: {alias}{factor} breaks its `{key}`, {bound}"
+            for alias, names, _, most in self.joint_bounds(at):
+                both = self.extents(loops[at - 1 : at + 1])
+                if (factor := prod(both[name] for name in names)) > most:
+                    yield f"{level.name}: {alias}{factor}, on both axes, breaks its `most`, {most}"
             for name in self.exclusions(at):
                 if own[name] > 1 and name in dict(loops[at - 1]):
                     yield f"{level.name}: it is `exclusive`, but {name} is spread outside it too"

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +35,10 @@ _LOOP_KEYS = (
     *("permutation", "split", *_ITERATION_KEYS),
     *("no_reuse", "no_multicast_no_reduction", "no_link_transfer"),
 )
-_FACTOR = re.compile(r"(?:([^\W\d]\w*)\s*(<=|>=|==?)\s*(\w+)|([A-Za-z]+)\s*([0-9]+))[\s,;]*")
+# In P=5,3 the last round has 3 steps. That follows from the size, so only the 5 is read.
+_FACTOR = re.compile(
+    r"(?:([^\W\d]\w*)\s*(<=|>=|==?)\s*(\w+)|([A-Za-z]+)\s*([0-9]+))(?:,([0-9]{1,18}))?[\s,;]*"
+)
 
 
 @dataclass
@@ -67,9 +70,18 @@ class LoopDirectives:
 
 
 class Directives:
-    """What a file says of each target. `resolve(target, type)` gives the name to file it under."""
+    """What a file says of each target. `resolve(target, type)` gives the name to file it under.
 
-    def __init__(self, top: Mapping[str, Any], resolve: Callable[[str, str], str]) -> None:
+    A target that is a number counts `storage_levels` from the last, which is the innermost.
+    """
+
+    def __init__(
+        self,
+        top: Mapping[str, Any],
+        resolve: Callable[[str, str], str],
+        storage_levels: Sequence[str],
+    ) -> None:
+        self._numbered = storage_levels[::-1]
         self.temporal: dict[str, LoopDirectives] = defaultdict(LoopDirectives)
         self.spatial: dict[str, LoopDirectives] = defaultdict(LoopDirectives)
         self.keeps: dict[str, dict[str, bool]] = defaultdict(dict)
@@ -87,7 +99,7 @@ class Directives:
     def add_all(self, given: Any, what: str) -> None:
         for at, entry in enumerate(_entries(given, what), 1):
             fields = as_table(entry, f"{what}, entry {at}")
-            target = as_name(
+            target = self._target(
                 fields.pop("target", fields.pop("name", None)), f"{what}, entry {at}: target"
             )
             for nested in as_list(fields.get("constraints", [fields]), f"{target}: constraints"):
@@ -136,6 +148,13 @@ class Directives:
             if not meshes:
                 raise ValueError(f"spatial loops: {target} has no fanout")
             check_known("spatial loops", "fanout at", target, meshes)
+
+    def _target(self, given: Any, what: str) -> str:
+        if type(given) is not int:
+            return as_name(given, what)
+        if not 0 <= given < len(self._numbered):
+            raise ValueError(f"{what} must be a name, or 0 to {len(self._numbered) - 1}")
+        return self._numbered[given]
 
     def _add_bypasses(self, keeps: dict[str, bool], fields: Mapping[str, Any], what: str) -> None:
         for key in (key for key in _BYPASS_KEYS if key in fields):
@@ -199,6 +218,10 @@ class Directives:
                 raise ValueError(f"{what}: {text[at:]!r:.80} is not a factor such as M=4 or M4")
             name, at = self._dimension(match[1] or match[4]), match.end()
             factor = self._variables.as_count(match[3] or match[5], f"{what}: {name}", least=0)
+            if match[6] and not 0 < int(match[6]) <= factor:
+                raise ValueError(
+                    f"{what}: in {match[0].strip()}, the residual must be 1 to {factor}"
+                )
             yield name, match[2] or "=", factor
 
     def _add_placement(self, loops: LoopDirectives, fields: Mapping[str, Any], what: str) -> None:

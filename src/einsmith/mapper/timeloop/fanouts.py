@@ -1,8 +1,17 @@
 """Turns a mesh and its spatial constraints into a fanout for each axis that is longer than 1."""
 
 import re
+from collections.abc import Set
+from typing import Any
 
-from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS, Fanout
+from einsmith.mapper.accelerator.architecture import (
+    OPERANDS,
+    OTHERS,
+    Architecture,
+    Fanout,
+    Memory,
+    StorageLevel,
+)
 from einsmith.mapper.accelerator.nest import divisors
 from einsmith.mapper.timeloop.directives import WHOLE, LoopDirectives
 from einsmith.mapper.timeloop.hierarchy import Part
@@ -11,10 +20,30 @@ COMPONENT_SUFFIX = "_fanout"
 AXIS_SUFFIXES = ("_X", "_Y")
 
 
+def dummy_above(name: str) -> str:
+    """Names the level, which keeps nothing, that Timeloop's front end puts above a mesh."""
+    return f"inter_{name}_spatial"
+
+
 def behind_dummy(target: str) -> str:
-    """Returns `PE` for `inter_PE_spatial`, the dummy level that Timeloop puts above its mesh."""
+    """Undoes `dummy_above`, and leaves any other name as it is."""
     match = re.fullmatch(r"inter_(.+)_spatial", target, re.IGNORECASE)
     return match[1] if match else target
+
+
+def storage_levels(architecture: Architecture) -> tuple[StorageLevel, ...]:
+    """Returns an architecture's levels as Timeloop has them, from the outermost in."""
+    return architecture.storage_levels or tuple(
+        StorageLevel(x.name) if isinstance(x, Memory) else StorageLevel(dummy_above(x.name), x.name)
+        for x in architecture.levels
+    )
+
+
+def sharing(unshared: Set[str]) -> dict[str, Any]:
+    """Returns the `multicast` and `reduction` of a fanout with no reuse of these operands."""
+    shared = tuple(x for x in OPERANDS if x not in unshared - {"out"})
+    multicast = shared if len(shared) == 2 else shared == OPERANDS
+    return {"multicast": multicast, "reduction": "out" not in unshared}
 
 
 def across_both(factor: int, columns: int, rows: int) -> tuple[int, int] | None:
@@ -33,14 +62,18 @@ def fanouts_of(
     if not axes:
         return []
     places, covering = _places(part, loops, axes, notes)
-    sharing = tuple(x for x in OPERANDS if x not in loops.unshared - {"out"})
-    multicast = sharing if len(sharing) == 2 else sharing == OPERANDS
     least, most = loops.bounds(dimensions)
     name = part.name if part.kind == "container" else part.name + COMPONENT_SUFFIX
+    # A lower bound says nothing against the other axis.
+    confined = [
+        x for x in places if x not in covering and (x in loops.factors or loops.split is not None)
+    ]
     fanouts = []
     for axis in axes:
-        fixed = loops.factors | {x: 1 for x, place in places.items() if place != axis}
-        fixed |= {x: shares[axis] for x, shares in covering.items()}
+        fixed = loops.factors | {x: 1 for x in confined if places[x] != axis}
+        shares = {x: pair[axis] for x, pair in covering.items()}
+        fixed |= {x: n for x, n in shares.items() if x in loops.factors}
+        own_least = {x: n for x, n in least.items() if places.get(x, axes[0]) == axis}
         allowed = None if loops.only is None else sorted(loops.only)
         if axis == 0 and loops.split is not None and loops.split <= len(loops.permutation):
             along_x = loops.permutation[: loops.split]
@@ -53,15 +86,18 @@ def fanouts_of(
                 part.mesh[axis],
                 dims=None if allowed is None else tuple(x for x in allowed if fixed.get(x) != 1),
                 fixed=fixed,
-                multicast=multicast,
-                reduction="out" not in loops.unshared,
                 power_gating=part.attributes.flag("has_power_gating", False),
-                least={x: n for x, n in least.items() if places.get(x, axes[0]) == axis},
+                least=own_least | {x: n for x, n in shares.items() if x not in loops.factors},
                 most=most,
-                exclusive=axis != axes[0],
+                most_together={x: n for x, n in most.items() if axis != axes[0] and x not in fixed},
+                **sharing(loops.unshared),
             )
         )
     return fanouts
+
+
+def _rounded_up(least: int, columns: int, rows: int) -> int:
+    return least if least <= max(columns, rows) else -(-least // columns) * columns
 
 
 def _places(
@@ -79,7 +115,9 @@ def _places(
             places = dict.fromkeys(needed, 1) | places
     room = list(part.mesh)
     for name, factor in sorted(needed.items(), key=lambda x: (x[0] not in places, -x[1])):
-        if name in loops.longer and (shares := across_both(factor, *room)):
+        # A lower bound such as 5 on 4 x 4 rises to what the two axes can make.
+        wanted = factor if name in loops.longer else _rounded_up(factor, *room)
+        if shares := across_both(wanted, *room):
             covering[name], room = shares, [room[0] // shares[0], room[1] // shares[1]]
             continue
         if name not in places:

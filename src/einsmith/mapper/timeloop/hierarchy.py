@@ -61,6 +61,8 @@ def read_parts(tree: Mapping[str, Any], variables: AttributeScope, notes: list[s
     if left_out := [x.name for x in parts if x.kind in ("network", "other")]:
         notes.append(f"Left out, as neither storage nor compute: {', '.join(left_out)}.")
     parts = [x for x in parts if x.kind not in ("network", "other")]
+    if "nodes" not in tree:  # Wherever these forms list the multipliers, they are innermost.
+        parts.sort(key=lambda x: x.kind == "compute")
     names = [x.name.lower() for x in parts if x.name]
     for name in names:
         if names.count(name) > 1:

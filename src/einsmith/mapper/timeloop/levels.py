@@ -1,6 +1,6 @@
 """Puts Timeloop's parts, constraints and energies together as an architecture."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -12,6 +12,7 @@ from einsmith.mapper.accelerator.architecture import (
     Compute,
     HierarchyLevel,
     Memory,
+    StorageLevel,
 )
 from einsmith.mapper.timeloop import storage
 from einsmith.mapper.timeloop.directives import (
@@ -21,7 +22,7 @@ from einsmith.mapper.timeloop.directives import (
     LoopDirectives,
 )
 from einsmith.mapper.timeloop.energy import Energies, class_of
-from einsmith.mapper.timeloop.fanouts import behind_dummy, fanouts_of
+from einsmith.mapper.timeloop.fanouts import behind_dummy, dummy_above, fanouts_of
 from einsmith.mapper.timeloop.hierarchy import Part, read_parts
 from einsmith.mapper.timeloop.values import AttributeScope, as_table
 
@@ -52,18 +53,20 @@ def read_timeloop_architecture(document: Any, name: str, stats: str | None = Non
         )
     energies = Energies(top, stats)
     levels: list[HierarchyLevel] = []
+    as_timeloop: list[StorageLevel] = []
     for part in parts:
         own: list[HierarchyLevel] = []
         if part.name in stores:
             keeps, may_keep, geometry = stores[part.name]
             settings = _loop_constraints(directives.temporal[part.name], dimensions)
             settings |= storage.capacity(part, geometry) | storage.bandwidths(part)
-            storage.note_other_attributes(part, notes)
+            storage.note_other_attributes(part, geometry, notes)
             settings |= energies.of_memory(part, geometry)
             settings |= {"word_bits": geometry.word_bits, "class_": class_of(part, geometry)}
             own.append(Memory(part.name, keeps=keeps, may_keep=may_keep, **settings))
         fanouts = fanouts_of(part, directives.spatial[part.name], dimensions, notes)
         levels += [*own, *fanouts] if part.feeds_mesh else [*fanouts, *own]
+        as_timeloop += _storage_levels(part, (x.name for x in fanouts))
     compute = Compute(parts[-1].name, **energies.of_compute(parts[-1]))
     if energies.estimated:
         notes.append(
@@ -71,7 +74,15 @@ def read_timeloop_architecture(document: Any, name: str, stats: str | None = Non
             "Accelergy's ERT.yaml or a stats.txt with another --arch, or give the attributes "
             "read_pj, write_pj and mac_pj."
         )
-    return Architecture(name, tuple(levels), compute, tuple(dict.fromkeys(notes)))
+    return Architecture(name, tuple(levels), compute, (*dict.fromkeys(notes),), (*as_timeloop,))
+
+
+def _storage_levels(part: Part, fanouts: Iterator[str]) -> list[StorageLevel]:
+    axes = [next(fanouts) if length > 1 else "" for length in part.mesh]
+    own = [StorageLevel(part.name)] * (part.kind == "memory")
+    if part.feeds_mesh:
+        return [StorageLevel(part.name, *axes)] * len(own)
+    return [StorageLevel(dummy_above(part.name), *axes)] * any(axes) + own
 
 
 def _constraints(top: Mapping[str, Any], tree: Mapping[str, Any], parts: list[Part]) -> Directives:
@@ -88,7 +99,7 @@ def _constraints(top: Mapping[str, Any], tree: Mapping[str, Any], parts: list[Pa
     for key in top:
         if key not in CONSTRAINT_KEYS and get_close_matches(key, CONSTRAINT_KEYS, 1, 0.9):
             raise ValueError(unknown("key", key, CONSTRAINT_KEYS))
-    directives = Directives(top, resolve)
+    directives = Directives(top, resolve, [x.name for x in parts if x.kind == "memory"])
     for part in parts:
         for kind, fields in part.constraints.items():
             # What a container "keeps" only passes by the other branches of a !Parallel.

@@ -18,6 +18,8 @@ from einsmith.mapper.timeloop.fanouts import (
     COMPONENT_SUFFIX,
     across_both,
     behind_dummy,
+    sharing,
+    storage_levels,
 )
 from einsmith.mapper.timeloop.values import as_table
 
@@ -40,7 +42,7 @@ def read_timeloop_mapping(
         meshes[fanouts[0].name] = fanouts
         return fanouts[0].name
 
-    directives = Directives(top, resolve)
+    directives = Directives(top, resolve, [x.name for x in storage_levels(architecture)])
     directives.add_all(top["mapping"], "mapping")
     for note in directives.notes:
         if note.startswith(SEARCH_ONLY):
@@ -53,11 +55,12 @@ def read_timeloop_mapping(
     directives.check_targets(memories.values(), (x.name for x in architecture.fanouts.values()))
 
     nest: dict[str, list[tuple[str, int]]] = {}
+    unshared: dict[str, set[str]] = {}
     for name, fanouts in meshes.items():
         loops = directives.spatial[name]
-        nest |= _spread(fanouts, loops, _loops(name, loops, (), directives.sizes))
-        if loops.unshared:
-            directives.notes.append(f"{name}: no_reuse is read from constraints, not a mapping.")
+        for axis, own in _spread(fanouts, loops, _loops(name, loops, (), directives.sizes)).items():
+            nest.setdefault(axis, []).extend(own)
+            unshared[axis] = loops.unshared
     levels: list[HierarchyLevel] = []
     held: set[str] = set()  # Some memory so far must keep each of these.
     for level in architecture.levels:
@@ -71,6 +74,9 @@ def read_timeloop_mapping(
             held.update(level.must_keep)
             if not level.keeps and not nest[level.name]:
                 continue
+        elif operands := unshared.get(level.name):
+            already = {x for role, x in enumerate(OPERANDS) if not level.shares(role)}
+            level = replace(level, **sharing(operands | already))
         levels.append(level)
     notes = [x for x in architecture.notes if not x.startswith(SEARCH_ONLY)] + directives.notes
     return (

@@ -51,17 +51,24 @@ def usual_operand(data_space: str) -> str | None:
     return next((x for x, names in _USUAL_NAMES.items() if singular in names.split()), None)
 
 
-def read_timeloop_problem(document: Any) -> Workload:
+def read_timeloop_problem(document: Any, notes: list[str] | None = None) -> Workload:
     """Returns one statement, whose first factor is the operand `in` and whose second is `w`."""
     top = as_table(document, "the file")
     if "problem" not in top:
         raise ValueError("there is no 'problem' key")
     problem, variables = as_table(top["problem"], "problem"), AttributeScope.of_variables(top)
-    shape = _shape_in(problem.get("shape"))
+    shape = _shape_in(problem.get("shape", "cnn_layer"))  # That is Timeloop's default.
     given = as_written(problem.get("instance", top["problem"]), "problem: instance")
     if len(given) > MAX_INSTANCE_KEYS:
         raise ValueError(f"problem: it has over {MAX_INSTANCE_KEYS} keys, which is the limit")
     sizes, steps = _sizes_and_steps(shape, given, variables)
+    if notes is not None:
+        notes += [
+            f"{key} is read as {name}. Timeloop heeds case, and would ignore it."
+            for name in steps
+            for key in given
+            if name not in given and plain(key) == plain(name)
+        ]
     output, factors = _data_spaces(shape, sizes, steps, variables)
     used = {index for x in (output, *factors) for index in x.indices}
     for name, size in sizes.items():
@@ -80,13 +87,11 @@ def read_timeloop_problem(document: Any) -> Workload:
 
 
 def _shape_in(given: Any) -> dict[str, Any]:
-    if given is None:
-        raise ValueError("problem: shape is missing")
     if not isinstance(given, str):
         return as_table(given, "problem: shape")
-    if plain(given) not in _SHAPES:
+    if (name := plain(given).removesuffix(".yaml")) not in _SHAPES:
         raise ValueError(f"problem: {unknown('built-in shape', given, _SHAPES)}")
-    return _SHAPES[plain(given)]
+    return _SHAPES[name]
 
 
 def _sizes_and_steps(

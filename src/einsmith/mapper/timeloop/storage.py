@@ -44,6 +44,8 @@ def storage_of(part: Part, is_outermost: bool) -> Storage:
     bits = attributes.count(*WORD_KEYS) or DEFAULT_WORD_BITS
     block, cluster = attributes.count("block_size", "n_words"), attributes.count("cluster_size")
     if (width := attributes.count(*_WIDTH_KEYS)) and not (block and cluster):
+        if cluster and width < bits * cluster:  # The width can then only be one instance's.
+            cluster = None
         words = width // (bits * (block or cluster or 1))
         if not words:
             raise ValueError(f"{part.name}: its width, {width}, is too small for {bits}-bit words")
@@ -84,7 +86,9 @@ def bandwidths(part: Part) -> dict[str, float]:
     return {"read_bw": read, "write_bw": write, "shared_bw": shared}
 
 
-def note_other_attributes(part: Part, notes: list[str]) -> None:
+def note_other_attributes(part: Part, storage: Storage, notes: list[str]) -> None:
+    if part.attributes.count("cluster_size") not in (None, storage.cluster):
+        notes.append(f"{part.name}: cluster_size is ignored, since its width holds fewer words.")
     # Any attribute is legal, since Accelergy may read it, so a likely slip is only pointed out.
     for key in part.attributes.values:
         if key not in _OPTIONAL_KEYS and (meant := get_close_matches(key, _OPTIONAL_KEYS, 1, 0.87)):
