@@ -138,6 +138,13 @@ def test_constraints_beside_a_problem_count_unless_it_has_its_own_architecture(w
     assert kept(PROBLEM + BYPASS) == ["out"] != kept(PROBLEM) == kept(ARCH + PROBLEM + BYPASS)
 
 
+def test_a_problem_runs_on_the_architecture_in_its_file(write):
+    path = write("all.cfg", ARCH + PROBLEM + BYPASS)
+    assert es.map(path).mapping["Registers"] == es.map(path, arch=path).mapping["Registers"]
+    assert es.map(path, arch="simba").architecture == "simba_conv"
+    assert es.map(write("p.cfg", PROBLEM)).architecture == "eyeriss_conv"
+
+
 def test_a_folder_is_a_network(write):
     for name, sizes in (("l10", "M: 4"), ("l2", "M: 8, P: 6"), ("L1", "M: 4")):
         write(f"vgg16/{name}.yaml", LAYER % f"{sizes}, C: 2")
@@ -169,7 +176,7 @@ def test_the_published_layers():
 )
 def test_the_published_configurations(name):
     path = shared_file("mapper/timeloop/public/configs") / name
-    result = es.map(path, arch=path, remainders=False)
+    result = es.map(path, remainders=False)
     assert result.optimal
     if (twin := path.with_suffix(".yaml")).exists():
-        assert es.map(twin, arch=twin, mapping=result.mapping).edp == result.edp
+        assert es.map(twin, mapping=result.mapping).edp == result.edp

@@ -22,15 +22,15 @@ def map_command(
         typer.Argument(
             metavar="PROBLEM",
             help=f"{options.PROBLEM_HELP}; a shipped workload, such as bert or resnet18; "
-            "or an ONNX, Timeloop or CSV file.",
+            "an ONNX, Timeloop or CSV file; or a folder of Timeloop's layers.",
         ),
     ],
     sizes: options.Sizes = None,
     arch: Annotated[
         list[str] | None,
         typer.Option(
-            help="eyeriss (the default), gemmini, simba, tpu, or a YAML file. "
-            "Repeat it for each of Timeloop's files."
+            help="eyeriss, gemmini, simba, tpu, or a file. Repeat it for each of Timeloop's files. "
+            "The default is the one in the problem's file, or else eyeriss."
         ),
     ] = None,
     objective: Annotated[str, typer.Option(help="edp, energy or latency.")] = "edp",
@@ -73,6 +73,10 @@ def map_command(
         float | None, typer.Option(metavar="MM2", help="Leave out the designs that are larger.")
     ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the table.")] = None,
+    timeloop: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Also write a file, or a folder, for timeloop-model."),
+    ] = None,
     plot: options.Plot = None,
     which: options.Pass = None,
     threads: options.Threads = None,
@@ -91,7 +95,7 @@ def map_command(
         result = api.map(
             problem,
             parse_sizes(" ".join(sizes or ())),
-            arch or "eyeriss",
+            arch or None,
             objective=objective,
             model=model,
             mapping=mapping,
@@ -107,6 +111,7 @@ def map_command(
             bits=bits,
             remainders=remainders,
             max_area=max_area,
+            timeloop=timeloop,
             log_progress=True,
         )
     except BuildError as error:

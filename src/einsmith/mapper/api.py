@@ -18,7 +18,7 @@ from einsmith.mapper.accelerator.architecture import (
 )
 from einsmith.mapper.accelerator.mappings import LoopsByName
 from einsmith.mapper.accelerator.nest import prime_powers
-from einsmith.mapper.accelerator.search import Objective
+from einsmith.mapper.accelerator.search import FoundMapping, Objective
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.bits import OperandBits
 from einsmith.mapper.designs import Design, read_design, read_mapping, swept
@@ -32,6 +32,7 @@ from einsmith.mapper.results import (
     network_result,
 )
 from einsmith.mapper.solving import Goal, SearchOutcome, solve
+from einsmith.mapper.timeloop import has_architecture, writing
 from einsmith.mapper.workloads import LayerList, NetworkLayer, read_network
 
 MODELS = ("default", "factorflow")
@@ -40,7 +41,7 @@ MODELS = ("default", "factorflow")
 def map(
     problem: str | os.PathLike[str],
     sizes: Mapping[str, int] | None = None,
-    arch: Any = "eyeriss",
+    arch: Any = None,
     *,
     objective: str = "edp",
     model: str = "default",
@@ -57,14 +58,15 @@ def map(
     bits: Mapping[str, int] | int | str | None = None,
     remainders: bool = True,
     max_area: float | None = None,
+    timeloop: str | os.PathLike[str] | None = None,
     log_progress: bool = False,
 ) -> LayerResult | NetworkResult | SweepResult:
     """Finds the best mapping of a problem onto an accelerator, and proves that it is.
 
     The problem is subscripts, index notation, a preset, an MIOpenDriver line, a shipped workload's
-    name, or a file: of those, of ONNX or of Timeloop's. The result's fields are the keys of
-    `einsmith map --json`, and it prints as the command does. Ctrl-C ends the search, and returns
-    the best so far.
+    name, a file (of those, of ONNX or of Timeloop's) or a folder of Timeloop's problems. The
+    result's fields are the keys of `einsmith map --json`, and it prints as the command does.
+    Ctrl-C ends the search, and returns the best so far.
     """
     start = perf_counter()
     objective = _one_of("objective", objective, ("edp", "energy", "latency"))
@@ -80,6 +82,8 @@ def map(
     has_remainders = bool(remainders) and not (is_factorflow or pad)
     source = Path(problem) if isinstance(problem, os.PathLike) else problem
     network = read_network(source, {} if sizes is None else sizes, which, bool(fuse))
+    if arch is None:
+        arch = source if has_architecture(network.context) else "eyeriss"
     design = read_design(arch, network.context)
     is_listed = network.is_list and not pareto and mapping is None
     is_single = len(network.layers) == 1 and not is_listed
@@ -92,6 +96,10 @@ def map(
             )
     if pareto and (sweep is not None or mapping is not None):
         raise ValueError("a Pareto front takes a search of one design: no sweep, and no mapping")
+    if timeloop is not None:
+        if fuse or sweep is not None:
+            raise ValueError("Timeloop's file has one layer on one design: no fusion, and no sweep")
+        writing.check_destination(Path(timeloop), len(network.layers))
     if mapping is not None:
         design, loops = read_mapping(mapping, design, network.context)
         goal = replace(goal, mapping=loops)
@@ -127,6 +135,7 @@ def map(
     first_tasks = list(next(filter(None, tasks)).values())
     _check_swept_dimensions(designs[0], first_tasks)
     found: Iterator[tuple[LayerResult | NetworkResult | None, str | None]]
+    best: list[tuple[str, FoundMapping]] = []
     if fuse:
         from einsmith.mapper.fusion.network import fuse_on_each
 
@@ -136,7 +145,7 @@ def map(
         distinct = {_key(task): task for own in tasks for task in own.values()}
         solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in first_tasks}))
         outcomes = dict(zip(distinct, solved, strict=True))
-        found = (_collect(network, cuts, x, outcomes, goal, is_single) for x in tasks if x)
+        found = (_collect(network, cuts, x, outcomes, goal, is_single, best) for x in tasks if x)
     notes = [*network.notes, *design.usual.notes, *_stray_names(network, design, chosen)]
     results = [
         DesignResult(
@@ -152,6 +161,8 @@ def map(
         notes.append(
             f"The area leaves out {', '.join(unpriced)}; give each a `class` or `area_um2`."
         )
+    if timeloop is not None:
+        notes += writing.write_files(Path(timeloop), best, writing.data_spaces_in(network.context))
     if sweep is None:
         if (
             not (pad or fuse or has_remainders)
@@ -263,12 +274,20 @@ def _collect(
     outcomes: Mapping[object, SearchOutcome | ValueError],
     goal: Goal,
     is_single: bool,
+    best: list[tuple[str, FoundMapping]],
 ) -> tuple[LayerResult | NetworkResult | None, str | None]:
-    """Returns one design's result, or else its error. `cuts` has each layer's ways to run."""
-    results = {
-        layer: layer_result(layer, task, outcome, goal.objective, goal.pareto)
+    """Returns one design's result, or else its error. `cuts` has each layer's ways to run.
+
+    It adds the name and the mapping of each layer in the result to `best`.
+    """
+    solved = {
+        layer: outcome
         for layer, task in tasks.items()
         if isinstance(outcome := outcomes[_key(task)], SearchOutcome)
+    }
+    results = {
+        layer: layer_result(layer, tasks[layer], outcome, goal.objective, goal.pareto)
+        for layer, outcome in solved.items()
     }
 
     def cost(cut: Sequence[NetworkLayer]) -> tuple[float, float, float]:
@@ -284,6 +303,7 @@ def _collect(
             place = "" if is_single else f"layer {failed.name}: "
             return None, f"{place}{outcomes[_key(tasks[failed])]}"
         chosen += min(legal, key=cost)
+    best += [(x.name, solved[x].found[0]) for x in chosen]
     if is_single:
         return replace(results[chosen[0]], problem=network.name), None
     searches = len({_key(tasks[x]) for x in chosen})

@@ -92,7 +92,10 @@ def read_mapping(
     document = read_file(Path(given)) if is_file else given
     with errors_in(given if is_file else "the mapping"):
         document = parse_document(document) if is_text else document
-        is_result = isinstance(document, Mapping) and isinstance(document.get("mapping"), Mapping)
+        is_result = isinstance(document, Mapping) and (
+            isinstance(document.get("mapping"), Mapping)
+            or {"problem", "objective"} <= document.keys()
+        )
         if is_result or not is_timeloop(document):
             usual, other = (
                 with_bypasses(x, document) for x in (design.usual, design.for_convolutions)
