@@ -10,6 +10,10 @@ _TEXTS = {
     "miopen.log": "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv "
     "-n 2 -c 8 -H 16 -W 16 -k 8 -y 3 -x 3 -F 1\n",
     "PROBLEM.yaml": "problem: {shape: gemm_ABZ, instance: {M: 4, N: 6, K: 8}}",
+    "DESIGN.cfg": """
+        arch = { arithmetic = { instances = 1; }; storage = ({ name = "DRAM"; }); };
+        problem = { shape = "gemm_ABZ"; M = 4; N = 6; K = 8; };
+    """,
     "ARCH.yaml": """
         architecture:
           version: 0.4
@@ -60,7 +64,13 @@ def _tflite_model(name):
     random_model(Path(name), seed=0)
 
 
+def _folder_of_layers(name):
+    Path(name).mkdir()
+    Path(name, "0.yaml").write_text(_TEXTS["PROBLEM.yaml"])
+
+
 _MAKERS = {
+    "LAYERS/": _folder_of_layers,
     "train.npy": _labelled_rows,
     "test.npy": _labelled_rows,
     "models/cnn": _seedot_model,

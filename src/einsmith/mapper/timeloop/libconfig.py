@@ -45,8 +45,9 @@ def _grammar() -> pp.ParserElement:
             mark("[") - items - mark("]"),
         ]
     ).set_name("a value")
-    whole = settings + pp.StringEnd().set_name("a setting such as name = 1;")
-    return whole.ignore(pp.Regex(r"(#|//).*|/\*(?s:.*?)\*/"))
+    whole: pp.ParserElement = settings + pp.StringEnd().set_name("a setting such as name = 1;")
+    whole.ignore(pp.Regex(r"(#|//).*|/\*(?s:.*?)\*/"))
+    return whole
 
 
 def parse_libconfig(text: str) -> dict[str, Any] | None:
