@@ -31,6 +31,7 @@ from einsmith.models.graph.forests import Forest
 
 _BIT_BY_BIT = ("/", "root", "log2", "exp2")
 _INTERPOLATION = 6  # It takes about so many operations.
+_MANY_CHANNELS, _PADDED_ROW_RUNS = 16, 3
 
 
 def _windows_inside(axis: integer.WindowAxis) -> int:
@@ -56,9 +57,11 @@ def _convolution(call: KernelCall, layer: integer.Int8Convolution) -> dict[str, 
     weights = filters * round_up(length, 16 if is_wide else 1)
     tiles = ceil_div(pixels, facts.get("pixels", 4))
     work = {"product": pixels * weights, "weight": tiles * weights, "level": pixels * filters}
-    if call.scratch:  # A window that is clear of the padding is copied by rows, and others by taps.
+    if call.scratch:  # Windows are copied by rows, but by taps if padded and of many channels.
         inner = _windows_inside(layer.y) * _windows_inside(layer.x)
-        runs = layer.y.taps * (inner + (pixels - inner) * layer.x.taps)
+        by_rows = layer.channels < _MANY_CHANNELS and facts.get("is_ragged", True)
+        runs_at_edge = min(_PADDED_ROW_RUNS, layer.x.taps) if by_rows else layer.x.taps
+        runs = layer.y.taps * (inner + (pixels - inner) * runs_at_edge)
         work |= {"copy": pixels * length * layer.groups, "run": runs * layer.groups}
     return work | {"call": tiles}
 
