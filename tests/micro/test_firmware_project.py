@@ -128,6 +128,21 @@ def test_ram_is_never_above_tflite_micro_s(tmp_path):
     agrees(compiled, path, "chip")
 
 
+@pytest.mark.parametrize(
+    "target",
+    ["generic", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cortex-m4", "cortex-m55"))],
+)
+def test_plain_loops_meet_a_limit_on_flash(target, tmp_path):
+    model = Model(0)
+    first = model.levels([1, 6, 6, 3])
+    path = model.save(tmp_path / "m.tflite", first, convolution(model, first, 6, (3, 3)))
+    limit = es.quantize(path, target=target).report["flash_bytes"] - 1
+    small = es.quantize(path, target=target, flash=limit)
+    assert small.report["flash_bytes"] <= limit
+    assert "plain loops" in small.report["notes"][0]
+    agrees(small, path, "host" if target == "generic" else "chip")
+
+
 @pytest.mark.slow
 def test_a_looser_limit_on_ram_is_never_slower(tmp_path):
     path = mobile_net(tmp_path / "m.tflite")

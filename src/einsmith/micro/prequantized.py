@@ -1,6 +1,7 @@
 """Builds a model that arrives quantised, and reports on it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,14 @@ def compile_prequantized(
     limits: BuildLimits,
     notes: list[str],
 ) -> tuple[Build, dict[str, Any]]:
-    build = (Build if is_tflite(path) else _OnnxBuild)(
-        schedule(graph, options.chip, notes), options
-    )
+    kind = Build if is_tflite(path) else _OnnxBuild
+    build = kind(schedule(graph, options.chip, notes), options)
+    if limits._replace(ram=None).broken_by(build):  # Kernels take more flash than plain loops.
+        chip = replace(options.chip, kernels="plain")
+        plain = kind(schedule(graph, chip, []), options._replace(chip=chip))
+        if plain.flash.bytes < build.flash.bytes:
+            build = plain
+            notes.append("to save flash, the layers run in slower plain loops")
     check_fits(build.unit)
     inputs, outputs = map(total_size, (build.program.inputs, build.program.outputs))
     wanted = DataRequirements(inputs, outputs, labels=labels, predict=build.on_reals)
