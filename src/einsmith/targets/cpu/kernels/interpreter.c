@@ -275,27 +275,28 @@ static outcome walk_when(const when_node *n, call_state *state) {
     return walk(holds ? (const node *)test : after((const node *)test), state);
 }
 
-/* Python's own allocator lets `tracemalloc` see this memory. */
+static uintptr_t rounded_up(uintptr_t bytes, uintptr_t unit) { return (bytes + unit - 1) & -unit; }
+
+/* Python's own allocator lets `tracemalloc` see this memory. The slots share one block: glibc keeps
+ * up to twice its largest block for the next call, which would otherwise fault in every page. */
 static outcome walk_buffer(const buffer_node *n, call_state *state) {
-    void *blocks[n->count];
-    int64_t taken = 0;
-    for (; taken < n->count; taken++) {
-        /* A large block gets whole huge pages, or its ends would take hundreds of faults. */
-        const int64_t bytes = n->slots[taken].bytes;
-        const uintptr_t unit = bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : LINE_BYTES;
-        const size_t rounded = (bytes + unit - 1) & -unit;
-        blocks[taken] =
-            n->is_zeroed ? python.calloc(1, rounded + unit) : python.malloc(rounded + unit);
-        if (!blocks[taken]) break;
-        const uintptr_t start = ((uintptr_t)blocks[taken] + unit - 1) & -unit;
+    size_t bytes = 0;
+    for (int64_t i = 0; i < n->count; i++) bytes += rounded_up(n->slots[i].bytes, LINE_BYTES);
+    /* A large block gets whole huge pages, or its ends would take hundreds of faults. */
+    const uintptr_t unit = bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : LINE_BYTES;
+    bytes = rounded_up(bytes, unit);
+    void *block = n->is_zeroed ? python.calloc(1, bytes + unit) : python.malloc(bytes + unit);
+    if (!block) return OUT_OF_MEMORY;
+    uintptr_t start = rounded_up((uintptr_t)block, unit);
 #ifdef MADV_HUGEPAGE
-        if (unit > LINE_BYTES) madvise((void *)start, rounded, MADV_HUGEPAGE);
+    if (unit > LINE_BYTES) madvise((void *)start, bytes, MADV_HUGEPAGE);
 #endif
-        state->values[n->slots[taken].value] = (int64_t)start;
+    for (int64_t i = 0; i < n->count; i++) {
+        state->values[n->slots[i].value] = (int64_t)start;
+        start += rounded_up(n->slots[i].bytes, LINE_BYTES);
     }
-    const node *body = (const node *)(n->slots + n->count);
-    const outcome result = taken == n->count ? walk(body, state) : OUT_OF_MEMORY;
-    while (taken--) python.free(blocks[taken]);
+    const outcome result = walk((const node *)(n->slots + n->count), state);
+    python.free(block);
     return result;
 }
 
