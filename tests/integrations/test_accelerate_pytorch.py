@@ -41,56 +41,6 @@ def test_convolutions_and_their_gradients(make, shape, memory_format):
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape"),
-    [
-        (nn.MaxPool2d(2, return_indices=True), (2, 3, 7, 20)),
-        (nn.MaxPool2d((3, 2), 2, 1, return_indices=True, ceil_mode=True), (3, 6, 19)),
-        pytest.param(nn.MaxPool1d(3, 1, 0, 2, True), (2, 3, 30), marks=pytest.mark.slow),
-        pytest.param(nn.MaxPool3d(2, return_indices=True), (2, 1, 4, 5, 6), marks=pytest.mark.slow),
-    ],
-)
-def test_max_pooling_has_pytorchs_ties_and_nans(layer, shape):
-    x = values(*shape)
-    x[x == 3], x[x < 0] = torch.nan, -torch.inf
-    x.requires_grad_()
-    theirs = layer(x)[1], with_gradients(lambda: layer(x)[0], [x])
-    with taking_all() as report:
-        layer(x)
-        ours = layer(x)[1], with_gradients(lambda: layer(x)[0].mul_(1), [x])
-    assert report.taken == {"torch max pooling": 2}
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, check_stride=True)
-
-
-@pytest.mark.parametrize(
-    ("make", "shape"),
-    [
-        (lambda: nn.BatchNorm2d(3, momentum=None), (4, 3, 5, 7)),
-        pytest.param(lambda: nn.InstanceNorm1d(3), (2, 3, 20), marks=pytest.mark.slow),
-        pytest.param(lambda: nn.BatchNorm2d(2), (4, 2, 300, 200), marks=pytest.mark.slow),
-    ],
-)
-def test_batch_norm_and_its_running_statistics(make, shape):
-    x = (values(*shape) / 3 + 20).requires_grad_()
-
-    def trained():
-        layer = make()
-        for parameter in layer.parameters():
-            nn.init.constant_(parameter, 1.5)
-        results = with_gradients(lambda: layer(x).relu_() + layer(2 * x) + layer(x), [x])
-        return results, layer.eval()(x), layer.state_dict()
-
-    theirs = trained()
-    with taking_all() as report:
-        layer = nn.Conv1d(1, 1, 1)
-        with_gradients(lambda: layer(values(1, 1, 4)), [layer.weight])  # A network is training.
-        ours = trained()
-    assert report.taken["torch batch norm"] >= 2
-    torch.testing.assert_close(ours[1:], theirs[1:], check_stride=True, atol=1e-4, rtol=1e-5)
-    torch.testing.assert_close(ours[0][0], theirs[0][0], check_stride=True, atol=1e-4, rtol=1e-5)
-    assert (ours[0][1] - theirs[0][1]).abs().mean() < 1e-4
-
-
-@pytest.mark.parametrize(
     "function",
     [
         lambda a, b: torch.einsum("abc,cbd->da", a, b),

@@ -33,8 +33,13 @@ def test_other_vectors(isa):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["sparse", "symmetric"])
-@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *((x, y) for x in ("sparse", "symmetric") for y in ("float32", "complex128")),
+        *(("layers", y) for y in ("float32", "float64")),
+    ],
+)
 @pytest.mark.parametrize(
     ("compiler", "isa"),
     [("gcc", machine.AVX512), ("clang", machine.AVX512), ("aarch64-linux-gnu-gcc", machine.NEON)],

@@ -46,7 +46,7 @@ def view_of(tensor: Any) -> Array:
 
     It raises a TypeError or a RuntimeError if the tensor has no such memory.
     """
-    shape, strides, dtype = _layout(tensor.shape, tensor.stride(), tensor.dtype)
+    shape, strides, dtype = layout_of(tensor.shape, tensor.stride(), tensor.dtype)
     memory = _memory_at(address := tensor.data_ptr())
     if not address and 0 not in shape:
         raise TypeError("it has no memory of its own")
@@ -55,7 +55,7 @@ def view_of(tensor: Any) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _layout(shape: Any, steps: tuple[int, ...], kind: Any) -> Layout:
+def layout_of(shape: Any, steps: tuple[int, ...], kind: Any) -> Layout:
     dtype = as_dtype(kind)
     return Layout(tuple(shape), tuple([step * dtype.itemsize for step in steps]), dtype)
 

@@ -1,50 +1,65 @@
-"""Max pooling and batch norm, as programs in index notation.
+"""Our kernels as the CPU's kernels of max pooling, and of batch norm in training.
 
 With the channels first, PyTorch pools and takes a batch's statistics one element at a time, which
 can take as long as a network's convolutions. Their gradients are as fast where they are.
 """
 
-from collections.abc import Sequence
-from functools import cache, partial
-from math import inf, prod
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
+from einsmith.integers import round_up
 from einsmith.integrations.switch.dispatcher import FLOATS, TorchKernel, kind_of_call, runner
 from einsmith.integrations.switch.ledger import Estimate, Kind, Verdict, count
+from einsmith.runtime import plan_cache
 from einsmith.runtime.threads import follow_host, get_num_threads
 
-# These are seconds on one core. A plan includes a compile, since a nest has its shapes built in.
-_PLANNING, _OWN_CALL = 0.15, 1e-4
-_HOST_POOLED, _HOST_TAP, _OWN_TAP = 1.7e-8, 1.3e-9, 9e-10
-_HOST_NORMALISED, _OWN_NORMALISED = 2.2e-9, 8e-10
+# These are seconds on one core.
+_PLANNING, _OWN_CALL = 3e-4, 2e-5
+_HOST_POOLED, _HOST_TAP, _OWN_POOLED, _OWN_TAP = 1.7e-8, 1.3e-9, 1e-9, 4e-10
+_HOST_NORMALISED, _OWN_NORMALISED, _OWN_IMAGE = 2.2e-9, 5e-10, 1.5e-8
 
 _SMALL_SIZE = 1 << 15
-_LARGEST_IMAGE = 1 << 24  # A float32 holds each position up to here exactly.
-_LONGEST_SUM, _SHORTEST_SUM = 1 << 14, 8
+_LEAST_EPS = 1e-30  # A float32 can hold it.
 _POOL, _NORM = "torch max pooling", "torch batch norm"
 
 
-def _judge(kind: Kind, host_seconds: float, own_seconds: float) -> None:
+def _judge(kind: Kind, host_seconds: float, own_seconds: float, most_threads: int) -> None:
     follow_host(torch.get_num_threads())
     threads = get_num_threads()
-    kind.judge(Estimate(host_seconds / threads, _OWN_CALL + own_seconds / threads, _PLANNING))
+    own_seconds = _OWN_CALL + own_seconds / min(threads, most_threads)
+    kind.judge(Estimate(host_seconds / threads, own_seconds, _PLANNING))
 
 
-def _compiled_later(lines: Sequence[str], sizes: dict[str, int], **options: Any) -> Any:
-    """Returns a function that runs the program, which its first call compiles."""
+def _runner(kind: Kind, layer: Any, results: Sequence[Any]) -> Callable[..., Any]:
+    """Returns a function from addresses to results like PyTorch's, or to None with no kernel."""
+    from einsmith.runtime import openmp, tensors
+    from einsmith.runtime.cpu.executor import lone_launch
+    from einsmith.targets.cpu.layers.schedule import LayerSchedule
+    from einsmith.targets.cpu.machine import this_machine
+    from einsmith.toolchain.errors import BuildError
 
-    @cache
-    def kernel() -> Any:
-        from einsmith.api.kernel import compile
+    layouts = [tensors.layout_of(x.shape, x.stride(), x.dtype) for x in results]
+    allocators = list(map(tensors.allocator, layouts))
 
-        return compile("\n".join(lines), sizes, **options)
-
-    def run(**inputs: Any) -> Any:
+    def run(*inputs: Any) -> Any:
         follow_host(torch.get_num_threads())
-        with torch.no_grad():
-            return kernel()(**inputs)
+        if (launch := plan_cache.entries.get(kind)) is None:
+            openmp.borrow_from_pytorch()
+            schedule = LayerSchedule(layer, layouts[0].dtype, this_machine(), get_num_threads())
+            try:
+                launch = lone_launch(schedule, len(inputs) + len(layouts))
+            except BuildError:
+                kind.verdict = Verdict.NO_COMPILER
+                return None
+            plan_cache.remember(kind, launch, 0)
+        made, addresses = zip(*[allocate() for allocate in allocators], strict=True)
+        launch(*inputs, *addresses)
+        return made
 
     return run
 
@@ -54,68 +69,49 @@ def _max_pool(rank: int, host: Any, x: Any, *settings: Any) -> Any:
         count(_POOL, Verdict.SMALL)
         return host(x, *settings)
     kind = kind_of_call(f"max_pool{rank}d", (x,), settings)
-    if run := runner(_POOL, kind):
-        return run(x)
-    y, places = host(x, *settings)
+    if (run := runner(_POOL, kind)) and (address := x.data_ptr()) and (results := run(address)):
+        return results
+    results = host(x, *settings)
     if kind and kind.calls == 1:
         if x.dtype not in FLOATS:
             kind.verdict = Verdict.TYPES
-        elif not x.is_contiguous() or y.stride() != torch.empty(y.shape, device="meta").stride():
+        elif not all(each.is_contiguous() and each.numel() for each in (x, *results)):
             kind.verdict = Verdict.AS_FAST
         else:
-            _learn_pool(kind, rank, x, y.shape, *settings[:4])
-    return y, places
+            _learn_pool(kind, rank, x, results, *settings[:4])
+    return results
 
 
 def _learn_pool(
     kind: Kind,
     rank: int,
     x: Any,
-    shape: Sequence[int],
+    results: Sequence[Any],
     window: Sequence[int],
     stride: Sequence[int] = (),
     padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,),
 ) -> None:
-    """PyTorch's position is that of the first maximum, or of the last NaN."""
-    window, stride, padding, dilation = (
+    from einsmith.targets.cpu.layers.schedule import (
+        LARGEST_IMAGE,
+        POOLED_PLANES,
+        PoolAxis,
+        PoolShape,
+    )
+
+    image, pooled = x.shape[-rank:], results[0].shape[-rank:]
+    options = (
         [*each] * (rank // len(each)) for each in (window, stride or window, padding, dilation)
     )
-    image, places, taps = tuple(x.shape[-rank:]), "opq"[-rank:], "trs"[-rank:]
-    if prod(image) > _LARGEST_IMAGE or (max(dilation) > 1 and max(padding) > 0):
-        kind.verdict = Verdict.ARGUMENTS  # A dilated window may meet nothing but padding.
+    axes = list(map(PoolAxis, image, pooled, *options))
+    if prod(axis.inputs + axis.dilation for axis in axes) > LARGEST_IMAGE:
+        kind.verdict = Verdict.ARGUMENTS
         return
-    sizes = dict(zip(places + taps, (*shape[-rank:], *window), strict=True))
-    sizes["n"] = x.numel() // prod(image)
-    subscripts, tests = [], []
-    for axis, (place, tap) in enumerate(zip(places, taps, strict=True)):
-        subscripts.append(
-            at := f"{stride[axis]}*{place} + {dilation[axis]}*{tap} - {padding[axis]}"
-        )
-        last = stride[axis] * (sizes[place] - 1) + dilation[axis] * (sizes[tap] - 1) - padding[axis]
-        tests += [f"0 <= {at}"] * (padding[axis] > 0)
-        tests += [f"{at} < {image[axis]}"] * (last >= image[axis])
-    value, out = f"x[n,{','.join(subscripts)}]", f"[n,{','.join(places)}]"
-    position = " + ".join(f"{prod(image[at + 1 :])}*({x})" for at, x in enumerate(subscripts))
-    is_largest = " and ".join([f"{value} == y{out}", *tests])
-    inside = f"where({' and '.join(tests)}, {value}, -inf)" if tests else value
-    lines = [
-        f"y{out} = max({inside})",
-        f"key{out} = min(where({value} != {value}, -({position}),"
-        f" where({is_largest}, {position}, inf)))",
-        f"position{out} = abs(key{out})",
-    ]
-    planes = (sizes["n"], *image)
-    program = _compiled_later(
-        lines, sizes, dtype=x.dtype, outputs=["y", "position"], shapes={"x": planes}
-    )
-
-    def run(x: Any) -> Any:
-        y, positions = program(x=x.view(planes))
-        return y.resize_(shape), positions.view(shape).long()
-
-    kind.run, reads = run, prod(shape) * prod(window)
-    _judge(kind, _HOST_POOLED * prod(shape) + _HOST_TAP * reads, _OWN_TAP * reads)
+    planes, taps = x.numel() // prod(image), prod(axis.window for axis in axes)
+    kind.run = _runner(kind, PoolShape(planes, *[PoolAxis()] * (3 - rank), *axes), results)
+    host = planes * prod(pooled) * (_HOST_POOLED + _HOST_TAP * taps)
+    own = round_up(planes, POOLED_PLANES) * prod(pooled) * (_OWN_POOLED + _OWN_TAP * taps)
+    _judge(kind, host, own, round_up(planes, POOLED_PLANES) // POOLED_PLANES * prod(pooled[:-1]))
 
 
 def _batch_norm(host: Any, x: Any, *rest: Any) -> Any:
@@ -124,55 +120,32 @@ def _batch_norm(host: Any, x: Any, *rest: Any) -> Any:
         count(_NORM, Verdict.SMALL if is_training else Verdict.AS_FAST)
         return host(x, *rest)
     kind = kind_of_call("batch_norm", (x, *tensors), (eps,))
-    if run := runner(_NORM, kind):
-        return run(x, *tensors, momentum)
+    if (run := runner(_NORM, kind)) and (address := x.data_ptr()):
+        others = [0 if each is None else each.data_ptr() for each in tensors]
+        if results := run(address, *others, np.array(momentum, np.float64)):
+            return results
     results = host(x, *rest)
     if kind and kind.calls == 1:
-        given = [each for each in tensors if each is not None]
-        if x.dtype not in FLOATS or any(each.dtype != x.dtype for each in given):
-            kind.verdict = Verdict.TYPES
-        elif not 0 < eps < inf or any(each.shape != x.shape[1:2] for each in given):
-            kind.verdict = Verdict.ARGUMENTS
-        else:
-            _learn_norm(kind, x, results[0].stride(), tensors[0], tensors[1], eps)
+        _learn_norm(kind, x, [each for each in tensors if each is not None], results, eps)
     return results
 
 
 def _learn_norm(
-    kind: Kind, x: Any, strides: tuple[int, ...], weight: Any, bias: Any, eps: float
+    kind: Kind, x: Any, vectors: Sequence[Any], results: Sequence[Any], eps: float
 ) -> None:
-    """PyTorch sums in float64. Sums of short sums are nearly as accurate."""
-    shape, (batch, channels, *image) = x.shape, x.shape
-    runs = [prod(image[at:]) for at in range(len(image))]
-    run = next((length for length in runs if length <= _LONGEST_SUM), 0)
-    if run < _SHORTEST_SUM or not x.is_contiguous():
+    from einsmith.targets.cpu.layers.schedule import NormShape
+
+    batch, channels, *image = x.shape
+    if x.dtype not in FLOATS or any(each.dtype != x.dtype for each in vectors):
+        kind.verdict = Verdict.TYPES
+    elif not _LEAST_EPS <= eps <= 1 or any(each.shape != (channels,) for each in vectors):
+        kind.verdict = Verdict.ARGUMENTS
+    elif prod(image) < 2 or not all(each.is_contiguous() for each in (x, *vectors, *results)):
         kind.verdict = Verdict.AS_FAST
-        return
-    sizes = {"n": batch, "c": channels, "i": prod(image) // run, "j": run}
-    points = batch * prod(image)
-    scale, shift = " * weight[c]" * (weight is not None), " + bias[c]" * (bias is not None)
-    lines = [
-        f"means[n,c,i] = sum(x[n,c,i,j]) / {run}",
-        f"mean[c] = sum(means[n,c,i]) / {points // run}",
-        f"squares[n,c,i] = sum((x[n,c,i,j] - mean[c]) ** 2) / {run}",
-        f"variance[c] = sum(squares[n,c,i]) / {points // run}",
-        f"inverse[c] = 1 / sqrt(variance[c] + {eps!r})",
-        f"unbiased[c] = variance[c] * {points / (points - 1)!r}",
-        f"y[n,c,i,j] = (x[n,c,i,j] - mean[c]) * (inverse[c]{scale}){shift}",
-    ]
-    outputs = ["y", "mean", "inverse", "unbiased"]
-    program = _compiled_later(lines, sizes, dtype=x.dtype, outputs=outputs)
-
-    def normalise(x: Any, weight: Any, bias: Any, means: Any, variances: Any, share: float) -> Any:
-        named = {"x": x.view(*sizes.values()), "weight": weight, "bias": bias}
-        y, mean, inverse, variance = program(**{k: v for k, v in named.items() if v is not None})
-        for running, new in (means, mean), (variances, variance):
-            if running is not None:
-                running.lerp_(new, share)
-        return y.as_strided_(shape, strides), mean, inverse
-
-    kind.run = normalise
-    _judge(kind, _HOST_NORMALISED * x.numel(), _OWN_NORMALISED * x.numel())
+    else:
+        kind.run = _runner(kind, NormShape(batch, channels, prod(image), eps), results)
+        own = _OWN_NORMALISED * x.numel() + _OWN_IMAGE * batch * channels
+        _judge(kind, _HOST_NORMALISED * x.numel(), own, channels)
 
 
 POOLING = [

@@ -117,6 +117,15 @@ def _unscaled(dtype: DType, adds: bool) -> Array:
     return Scales(1, adds).as_array(dtype)
 
 
+def lone_launch(schedule: Any, arguments: int) -> Callable[..., None]:
+    """Returns a function that runs one kernel, outside any plan, on a table of addresses."""
+    native.load_kernels([schedule.key])
+    tables = native.AddressTables(schedule)
+    words = [tables.work, tables.address, schedule.threads, 0, False, 0, 0, True, arguments]
+    words += [word for number in range(arguments) for word in (0, 1, number, 1)]
+    return native.built_in("run_plan", [arguments, arguments, *_node(_Kind.LAUNCH, words)], tables)
+
+
 def _node(kind: _Kind, words: Iterable[int]) -> Words:
     node = [kind, 0, *words]
     node[1] = len(node)
