@@ -176,6 +176,14 @@ def makes_a_library(page, block):
 
 def calls_the_model(page, block):
     model, rows = "examples/tilt.sd", "examples/tilt.csv"
+    if second := "state" * ("model_reset" in block) or "level" * ("input1" in block):
+        onnx = pytest.importorskip("onnx")
+        from onnx_models import make_model
+
+        nodes = [onnx.helper.make_node("Max", ["x", second], [y]) for y in ("y", "new_state")]
+        graph = make_model(nodes, {"x": (1, 2), second: (1, 2)}, {}, outputs=["y", "new_state"])
+        onnx.save(graph, model := "model.onnx")
+        rows = np.random.default_rng(0).normal(size=(20, 2 if second == "state" else 4))
     es.quantize(model, calibrate=rows, in_place="in_place" in block).export(".")
     body = block.replace('#include "model.h"', "")
     Path("example.c").write_text(f'#include "model.h"\nint main(void) {{\n{body}}}\n')
@@ -215,7 +223,7 @@ USES = {
     ("export", "c"): declares_the_export,
     ("export", "csv"): makes_a_library,
     ("export", "fortran"): calls_the_export,
-    ("microcontrollers", "c"): calls_the_model,
+    ("firmware", "c"): calls_the_model,
     ("seedot", "c"): links_to_a_model,
     ("seedot", "seedot"): quantises,
 }
@@ -257,7 +265,7 @@ def test_the_readme_links_every_page():
     assert set(PAGES) - linked == {"README"}
 
 
-@pytest.mark.parametrize("name", ["adding-a-target", "architecture"])
+@pytest.mark.parametrize("name", ["adding-a-target", "architecture", "quantizing"])
 def test_named_source_files_exist(name):
     paths = [x for top in ("src", "tests", ".ci", "benchmarks") for x in (ROOT / top).rglob("*")]
     listing = "".join(f"{path}{'/' * path.is_dir()}\n" for path in paths)

@@ -388,7 +388,7 @@ def test_ports_are_as_wide_as_their_units_need(decades, bits, rng, tmp_path):
 def test_models_on_raw_features(seed, make, bits, tmp_path):
     name, rows = make(seed, path := tmp_path / "model.onnx")
     model = es.quantize(path, calibrate=rows[: len(rows) // 2], bits=bits)
-    # Eight bits leave no room for an outlier beyond the rows that they were calibrated on.
+    # Eight bits leave little room for an outlier beyond the rows that they were calibrated on.
     rows = rows[len(rows) // 2 :] if bits == 16 else rows[: len(rows) // 2]
     expected = in_runtime(path, rows)
     most = 0.05 if model.report["output"]["is_label"] else 0.1
