@@ -35,6 +35,7 @@ if __name__ == "__main__":
     print("Call                         Alone µs Added µs")
     tiny, short = np.ones((3, 3)), np.ones((40, 40))
     compare("numpy.einsum, 3 x 3", partial(np.einsum, "ij,jk", tiny, tiny))
+    compare("numpy.einsum, 40 x 40", partial(np.einsum, "ij,ij", short, short))
     compare("numpy.tensordot, 3 x 3", partial(np.tensordot, tiny, tiny, 1))
     compare("numpy.tensordot, 40 x 40", partial(np.tensordot, short, short, 1))
     if find_spec("torch"):

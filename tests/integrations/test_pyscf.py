@@ -165,6 +165,63 @@ def test_a_solver_that_differs_keeps_its_own_iterations(any_size):
     assert report.taken["pyscf.cc vvvv"] == 4
 
 
+def test_a_subclass_may_change_its_solver_between_iterations(any_size):
+    class Shifting(pyscf.cc.ccsd.CCSD):
+        def run_diis(self, *arguments):
+            self.level_shift += 0.5
+            return super().run_diis(*arguments)
+
+    field = unconverged()
+    theirs = Shifting(field).run(max_cycle=2).e_corr
+    with einsmith.accelerate():
+        assert Shifting(field).run(max_cycle=2).e_corr == pytest.approx(theirs, abs=1e-12)
+
+
+def with_complex_orbitals(field):
+    field.mo_coeff = field.mo_coeff * np.exp(1j * np.arange(13))
+    field._eri = field.mol.intor("int2e") + 0j
+    return pyscf.cc.CCSD(field)
+
+
+def with_four_fold_integrals(field):
+    field._eri = pyscf.ao2mo.restore(4, field._eri, 13)
+    return pyscf.cc.CCSD(field)
+
+
+CATION = {"spin": 1, "charge": 1}
+SOLVERS = {
+    "frozen": lambda: pyscf.cc.CCSD(unconverged(), [0, 12]),
+    "point group": lambda: pyscf.cc.CCSD(unconverged(symmetry=True)),
+    "density fitting": lambda: pyscf.cc.CCSD(unconverged().density_fit().run(max_cycle=2)),
+    "little memory": lambda: pyscf.cc.CCSD(unconverged()).set(max_memory=1),
+    "integrals on disk": lambda: pyscf.cc.CCSD(unconverged().set(_eri=None, max_memory=1)).set(
+        max_memory=1e5
+    ),
+    "direct": lambda: pyscf.cc.CCSD(unconverged()).set(direct=True),
+    "damped": lambda: pyscf.cc.CCSD(unconverged()).set(iterative_damping=0.7, diis=False),
+    "four-fold": lambda: with_four_fold_integrals(unconverged()),
+    "complex": lambda: with_complex_orbitals(unconverged()),
+    "open, point group": lambda: pyscf.cc.CCSD(unconverged(symmetry=True, **CATION)),
+    "restricted open": lambda: pyscf.cc.CCSD(
+        pyscf.scf.ROHF(unconverged(symmetry=True, **CATION).mol).run()
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SOLVERS)
+def test_every_kind_of_solver_keeps_its_energies(any_size, name):
+    unsolved = SOLVERS[name]()
+
+    def energies():
+        solver = unsolved.copy().run(max_cycle=3)
+        return solver.e_corr, solver.ccsd_t()
+
+    theirs = energies()
+    with einsmith.accelerate():
+        assert energies() == pytest.approx(theirs, abs=1e-11)
+
+
 def test_triples_with_a_point_group_stay_with_pyscf(any_size):
     """PySCF's energy then depends on `symmetry`, unless the Fock matrix is diagonal."""
     solver = pyscf.cc.CCSD(unconverged(symmetry=True)).run(max_cycle=2)

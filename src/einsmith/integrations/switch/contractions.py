@@ -39,15 +39,19 @@ _TYPES = frozenset(map(np.dtype, "fdFDil"))
 
 def _sized_first(*arguments: Any, _hook: Any, _host: Any, **options: Any) -> Any:
     """A small call is told apart in the host's own frame, since one more would double our cost."""
-    array_type, small_size, small, by_size, without_options = _hook
+    array_type, small_size, small, rest_of, by_size, without_options = _hook
     size = 1
     for x in arguments:
         if type(x) is array_type:
             size *= x.size
     if 1 < size < small_size:
         small.calls += 1
-    elif (result := by_size(size, arguments, options)) is not None:
-        return result
+    else:
+        for _ in rest_of(size, ()):
+            break
+        else:
+            if (result := by_size(size, arguments, options)) is not None:
+                return result
     return _host(*arguments, **options) if options else without_options(*arguments)
 
 
@@ -78,7 +82,8 @@ class HostContraction:
     def put_before(cls, function: Any, undo: ExitStack) -> None:
         def make_hook(host: Any) -> Any:
             self = cls(host)
-            return ndarray, self.small_size, self.small, self.by_size, self.without_options()
+            rest_of, bare_host = self._rests.get, self.without_options()
+            return ndarray, self.small_size, self.small, rest_of, self.by_size, bare_host
 
         put_before(function, make_hook, undo, _sized_first)
 

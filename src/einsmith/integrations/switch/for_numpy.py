@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,12 @@ from einsmith.integrations.switch.contractions import (
     text_of,
     with_operands,
 )
+from einsmith.integrations.switch.heap import raise_thresholds
 from einsmith.integrations.switch.hooks import put_before
 from einsmith.runtime.threads import follow_host
+
+# Copying a shorter operand costs NumPy little, so only one such call in so many is looked at.
+_SHORT_ELEMENTS, _SAMPLED = 1 << 18, 16
 
 
 class _Einsum(HostContraction):
@@ -58,17 +63,23 @@ class _Einsum(HostContraction):
         return self.host(*with_operands(arguments, corners), **options)
 
 
-def _tensordot(a: Any, b: Any, axes: Any = 2, *, _hook: Any, _host: Any) -> Any:
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     """With the host's own parameters, a call that stays takes no loop and no further frame."""
-    array_type, small_size, small, rest_of, by_size = _hook
-    size = a.size * b.size if type(a) is type(b) is array_type else 1
-    if 1 < size < small_size:
+    hook: Any = "_hook"  # `put_before` fills in both.
+    host: Any = "_host"
+    array_type, small_size, small, rest_of, for_new_sizes = hook
+    size = a.size * b.size if type(a) is array_type and type(b) is array_type else 1
+    if size < small_size and size > 1:
         small.calls += 1
-    elif (rest := rest_of(size)) is not None and next(rest, False):
-        pass
+        return host(a, b, axes)
+    for _ in rest_of(size, ()):
+        return host(a, b, axes)
+    short, turns, rare, by_size = for_new_sizes
+    if size > 1 and a.size < short and b.size < short and next(turns):
+        rare.calls += 1
     elif (result := by_size(size, (a, b, axes), {})) is not None:
         return result
-    return _host(a, b, axes)
+    return host(a, b, axes)
 
 
 class _Tensordot(HostTensordot):
@@ -78,7 +89,9 @@ class _Tensordot(HostTensordot):
     def put_before(cls, function: Any, undo: ExitStack) -> None:
         def make_hook(host: Any) -> Any:
             self = cls(host)
-            return np.ndarray, self.small_size, self.small, self._rests.get, self.by_size
+            turns = cycle([True] * (_SAMPLED - 1) + [False])
+            for_new_sizes = _SHORT_ELEMENTS, turns, self._rare, self.by_size
+            return np.ndarray, self.small_size, self.small, self._rests.get, for_new_sizes
 
         put_before(function, make_hook, undo, _tensordot)
 
@@ -88,3 +101,4 @@ def hook(numpy: Any, undo: ExitStack) -> None:
     for function, kind in ((numpy.einsum, _Einsum), (numpy.tensordot, _Tensordot)):
         kind.put_before(getattr(function, "_implementation", None), undo)
     undo.callback(follow_host)
+    raise_thresholds()

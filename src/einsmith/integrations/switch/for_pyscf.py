@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.imports import ImportWatcher
+from einsmith.integrations.switch.heap import raise_thresholds
 from einsmith.integrations.switch.hooks import put_before, replace
 from einsmith.integrations.switch.ledger import Estimate, Verdict, count, kind_of
 from einsmith.runtime import openmp
@@ -47,6 +48,7 @@ def hook(lib: Any, undo: ExitStack) -> None:
         watcher = ImportWatcher(f"pyscf.cc.{name}", partial(_hook_solvers, lib, name, undo))
         undo.callback(watcher.cancel)
     undo.callback(follow_host)
+    raise_thresholds()
 
 
 def _share_threads(lib: Any) -> None:

@@ -1,7 +1,7 @@
-"""Keeps a training step's freed memory in the process, for the next step to use.
+"""Keeps freed memory in the process, for the next arrays to use.
 
-glibc gives the top of its heap back to the system after every backward pass. Faulting those pages
-in again can take a quarter of the next step.
+glibc gives the top of its heap back to the system after every backward pass, or block of
+integrals. Faulting those pages in again can take a quarter of the next step, or more.
 """
 
 import ctypes
@@ -9,15 +9,24 @@ import os
 import platform
 from contextlib import ExitStack
 
-from einsmith.runtime.memory import usable_memory
-
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # These are mallopt's numbers.
 # Left alone, glibc raises its thresholds towards these as large blocks are freed.
 _USUAL_MMAP_BYTES, _USUAL_TRIM_BYTES = 32 << 20, 64 << 20
 _MOST_KEPT_BYTES, _KEPT_SHARE = 1 << 30, 1 / 8
 
 
+def raise_thresholds() -> None:
+    """Frees one large block, which is never touched. The user's own settings of glibc stand."""
+    if os.name == "posix":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_USUAL_MMAP_BYTES - (1 << 20)))))
+
+
 def keep_freed_memory(undo: ExitStack) -> None:
+    """This keeps far more, for a training step."""
+    from einsmith.runtime.memory import usable_memory
+
     is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         name.startswith("MALLOC_") and name.endswith("_") for name in os.environ
     )

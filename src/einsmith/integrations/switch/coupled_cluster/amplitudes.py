@@ -18,12 +18,14 @@ from einsmith.ir.dtypes import Array
 _LEAST_PRODUCTS = 5e7  # Smaller iterations would not repay their plans.
 _DOUBLES_HELD = 24  # An iteration and DIIS hold about so many tensors of the size of t2.
 _BLOCKS = ("oooo", "ovoo", "oovv", "ovvo", "ovvv", "vvvv")
+# A subclass with one of these of its own may change the integrals, or break t2's symmetry.
+_STEPS = ("update_amps", "_add_vvvv", "get_init_guess", "init_amps", "run_diis", "energy")
 
 
 def solve(ccsd: Any, host: Any, solver: Any, eris: Any, t1: Any, t2: Any, *options: Any) -> Any:
     """Stands for `kernel` in PySCF's module `ccsd`. Returns None to leave the call there."""
     callback = options[-1]  # It may change the integrals between iterations.
-    if not is_inherited(solver, ccsd.CCSDBase, "update_amps", "_add_vvvv"):
+    if not is_inherited(solver, ccsd.CCSDBase, *_STEPS):
         return None  # Other methods share this loop.
     verdict = Verdict.WATCHED if callback else _verdict(ccsd, solver, eris, t1, t2)
     count("pyscf.cc.ccsd", verdict)

@@ -88,7 +88,7 @@ def correction(
         t1, t2 = solver.t1 if t1 is None else t1, solver.t2 if t2 is None else t2
     elif t1 is None or t2 is None:
         t1, t2 = solver.t1, solver.t2
-    verdict = _verdict(lib, name, solver, eris, t2 if name == "uccsd_t" else [t2])
+    verdict = _verdict(lib, name, solver, eris, *((t1, t2) if name == "uccsd_t" else ([t1], [t2])))
     count(f"pyscf.cc.{name}", verdict)
     if verdict is not Verdict.TAKEN:
         return None
@@ -99,9 +99,11 @@ def correction(
     return energy
 
 
-def _verdict(lib: Any, name: str, solver: Any, eris: Any, doubles: Sequence[Array]) -> Verdict:
+def _verdict(
+    lib: Any, name: str, solver: Any, eris: Any, singles: Sequence[Array], doubles: Sequence[Array]
+) -> Verdict:
     integrals = getattr(eris, "ooov" if name == "gccsd_t" else "ovoo", None)
-    if any(getattr(x, "dtype", None) != np.float64 for x in (integrals, *doubles)):
+    if any(getattr(x, "dtype", None) != np.float64 for x in (integrals, *singles, *doubles)):
         return Verdict.TYPES
     if name == "ccsd_t" and solver.mol.symmetry and solver.mol.groupname != "C1":
         # PySCF skips the blocks that the point group makes zero. It also sorts t2 by symmetry and

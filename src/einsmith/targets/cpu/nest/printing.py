@@ -309,7 +309,7 @@ def _factor(value: int) -> str:
 def _without_unused(nodes: list[Node]) -> list[Node]:
     """Drops the constants that nothing came to use."""
     while True:
-        words = identifiers_in("\n".join(_lines(nodes, "")))
+        words = identifiers_in("\n".join(_texts(nodes)))
 
         def pruned(nodes: list[Node], words: list[str] = words) -> Iterator[Node]:
             for node in nodes:
@@ -324,6 +324,11 @@ def _without_unused(nodes: list[Node]) -> list[Node]:
         if (kept := list(pruned(nodes))) == nodes:
             return nodes
         nodes = kept
+
+
+def _texts(nodes: Iterable[Node]) -> Iterator[str]:
+    for node in nodes:
+        yield from [node] if isinstance(node, str) else [node.head, *_texts(node.body)]
 
 
 def _lines(nodes: Iterable[Node], margin: str) -> Iterator[str]:
@@ -369,9 +374,12 @@ def _wrapped(line: str, margin: str) -> list[str]:
 
 def _pieces(text: str, room: int) -> list[str]:
     """Splits text at its loosest joints: those in the fewest brackets, and a sum's first."""
+    if len(text) <= room:
+        return [text]
     depths = list(accumulate((x in "([") - (x in ")]") for x in text))
     joints = {x.start(): (depths[x.start()], bool(x[1])) for x in _JOINT.finditer(text)}
-    if len(text) <= room or not joints:
+    if not joints:
         return [text]
-    ends = [-1, *(at for at, rank in joints.items() if rank == min(joints.values())), len(text)]
+    loosest = min(joints.values())
+    ends = [-1, *(at for at, rank in joints.items() if rank == loosest), len(text)]
     return [y for start, end in pairwise(ends) for y in _pieces(text[start + 1 : end], room)]
