@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 import einsmith as es
-from einsmith.integrations.switch import contractions, for_tensorly, ledger
+from einsmith.integrations.switch import contractions, for_numpy, for_tensorly, ledger
 
 
 @contextmanager
@@ -22,6 +22,7 @@ def taking_all(**options):
         patch.setattr(ledger, "_account", ledger._Account())
         patch.setattr(contractions.HostContraction, "small_size", 0)
         patch.setattr(for_tensorly._Mttkrp, "small_size", 0)
+        patch.setattr(for_numpy, "_SHORT_ELEMENTS", 0)
         patch.setattr(ledger, "rests", defaultdict(dict))
         patch.setattr(contractions, "_WORTH_A_LOOK", 0)
         if "torch" in sys.modules:

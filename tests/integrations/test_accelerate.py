@@ -3,6 +3,7 @@
 import inspect
 import os
 import pickle
+import platform
 import subprocess
 import sys
 import threading
@@ -278,6 +279,18 @@ def test_shapes_that_come_a_few_times_are_only_counted(monkeypatch):
             np.tensordot(np.ones((n, n, n)), np.ones((n, n)), (1, 0))
     assert report.left == {"numpy.tensordot": {"not yet worth a plan": 50}}
     assert not ledger._kinds
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the thresholds are glibc's")
+def test_freed_arrays_are_used_again_without_faults(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import numpy, resource\n"
+        "for _ in range(3):\n"
+        "    before = resource.getrusage(0).ru_minflt\n"
+        "    len([numpy.ones(1 << 18) for _ in range(8)])\n"
+        "print(resource.getrusage(0).ru_minflt - before)"
+    )
+    assert int(python("-m", "einsmith", "accelerate", "job.py", cwd=tmp_path).stdout) < 500
 
 
 def test_the_command_names_a_missing_script():
