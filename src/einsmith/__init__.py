@@ -64,6 +64,9 @@ _HOMES = {
 }
 _FOR_AUTORAY = ("abs", "array", "log10", "max", "stack")
 
+if sys.platform == "win32":
+    raise ImportError("einsmith needs a POSIX system. On Windows, install and run it inside WSL.")
+
 register_when_imported(__version__)
 
 

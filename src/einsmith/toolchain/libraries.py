@@ -30,8 +30,6 @@ def load_library(source: str, flags: Sequence[str], cpu: str) -> ctypes.PyDLL:
     An entry's key has two parts: what was built, and by which compiler. Where no compiler here can
     build it, any compiler's entry serves, since a cluster's nodes often have none.
     """
-    if os.name != "posix":
-        raise BuildError("the kernels need POSIX threads", "on Windows, use WSL")
     if platform.machine() == "x86_64":
         # Some compilers default to their host's instructions. Told which, they build for any host.
         has_march = any(flag.startswith("-march=") for flag in flags)

@@ -9,6 +9,7 @@
 #define NOINLINE static __attribute__((noinline, unused))
 #define SETUP static __attribute__((cold, noinline, unused)) /* It runs once for a plan. */
 #ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed" /* Unrolling is only a hint. */
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define KEEP_LOOP
 #else
