@@ -278,7 +278,6 @@ int layer(const float *x, const float *w, const float *b, float *y) {
 /* Kernel 1 of 1, for step 1: generated loops. */
 #pragma GCC diagnostic ignored "-Wpsabi" /* A compiler may split these vectors. */
 typedef float real;
-#define SUM_TYPE FLOAT32
 #define REAL_BYTES 4
 #define PARTS 1
 #define VECTOR_BYTES 32
@@ -303,52 +302,11 @@ typedef float real;
 /* Hides a value from the optimiser, which would spend additions on rearranging addresses. */
 #define OPAQUE(variable) __asm__("" : "+r"(variable))
 
-typedef enum { BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, BFLOAT16,
-              FLOAT32, FLOAT64, COMPLEX64, COMPLEX128, } element_type;
-
 typedef struct { real part[PARTS]; } scalar;
 
 #define SCALAR_BYTES (REAL_BYTES * PARTS)
 
 INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
-
-/* Integers are summed unsigned, so that they wrap; a signed one of that width has the same bits. */
-INLINE bool is_native(element_type type) { return type == SUM_TYPE; }
-
-INLINE int64_t bytes_of(element_type type) {
-    if (is_native(type)) return SCALAR_BYTES;
-    if (type == BOOL || type == INT8 || type == UINT8) return 1;
-    if (type == INT16 || type == UINT16 || type == FLOAT16 || type == BFLOAT16) return 2;
-    if (type == INT32 || type == UINT32 || type == FLOAT32) return 4;
-    return type == COMPLEX128 ? 16 : 8;
-}
-
-INLINE float float_from_bits(uint32_t bits) {
-    float value;
-    __builtin_memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-INLINE uint32_t bits_of_float(float value) {
-    uint32_t bits;
-    __builtin_memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-/* The 16-bit conversions select with masks, not branches, so that loops over them vectorise. */
-INLINE uint32_t select_bits(bool condition, uint32_t if_true, uint32_t if_false) {
-    uint32_t mask = -(uint32_t)condition;
-    return (if_true & mask) | (if_false & ~mask);
-}
-
-INLINE float widen_float16(uint32_t half) {
-    int32_t size = half & 0x7fff;
-    uint32_t normal = ((uint32_t)size << 13) + ((127 - 15) << 23);
-    uint32_t subnormal = bits_of_float((float)size * 0x1p-24f);
-    uint32_t bits = select_bits(size < 0x400, subnormal, normal);
-    bits |= select_bits(size >= 0x7c00, 0x7f800000, 0);
-    return float_from_bits(bits | (half & 0x8000) << 16);
-}
 
 #define READ_AS(type, at) \
     __extension__({ \
@@ -363,25 +321,10 @@ INLINE float widen_float16(uint32_t half) {
         __builtin_memcpy(at, &stored, sizeof stored); \
     })
 
-INLINE real read_real_part(element_type type, const char *at) {
-    /* Unlike `!= 0`, this vectorises. */
-    if (type == BOOL) return (real)((READ_AS(uint8_t, at) + 255) >> 8);
-    if (type == INT8) return (real)READ_AS(int8_t, at);
-    if (type == INT16) return (real)READ_AS(int16_t, at);
-    if (type == INT32) return (real)READ_AS(int32_t, at);
-    if (type == INT64) return (real)READ_AS(int64_t, at);
-    if (type == UINT8) return (real)READ_AS(uint8_t, at);
-    if (type == UINT16) return (real)READ_AS(uint16_t, at);
-    if (type == UINT32) return (real)READ_AS(uint32_t, at);
-    if (type == UINT64) return (real)READ_AS(uint64_t, at);
-    if (type == FLOAT16) return (real)widen_float16(READ_AS(uint16_t, at));
-    if (type == BFLOAT16) return (real)float_from_bits((uint32_t)READ_AS(uint16_t, at) << 16);
-    if (type == FLOAT32 || type == COMPLEX64) return (real)READ_AS(float, at);
-    return (real)READ_AS(double, at);
-}
+INLINE real read_real_part(const char *at) { return (real)READ_AS(float, at); }
 
-INLINE scalar read_element(element_type type, const char *at) {
-    scalar value = {{read_real_part(type, at)}};
+INLINE scalar read_element(const char *at) {
+    scalar value = {{read_real_part(at)}};
     return value;
 }
 
@@ -395,7 +338,6 @@ typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real lane128 __attribute__((vector_size(16)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
-typedef double two_doubles __attribute__((vector_size(16)));
 typedef float four __attribute__((vector_size(16)));
 typedef int32_t four_words __attribute__((vector_size(16)));
 
@@ -418,32 +360,6 @@ typedef union {
 #define HAS_AVX 0
 #endif
 
-/* Widens the 16-bit floats to float32, and narrows them again, many at a time. */
-
-typedef uint16_t eight_halves __attribute__((vector_size(16)));
-
-#if HAS_AVX && defined(__F16C__)
-#define HAS_F16C 1
-#else
-#define HAS_F16C 0
-#endif
-
-/* Says whether a type converts a vector at a time. Without F16C, float16 does not. */
-INLINE bool is_vector_half(element_type type) {
-    return (type == BFLOAT16 || (type == FLOAT16 && HAS_F16C));
-}
-
-/* Widens the first four elements. */
-INLINE lane128 widen_lane128(element_type type, eight_halves narrowed) {
-    lane128 wide = (lane128)(eight_halves){0, narrowed[0], 0, narrowed[1], 0, narrowed[2], 0,
-                                           narrowed[3]};
-#if HAS_F16C
-    if (type == FLOAT16) __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(narrowed));
-    else __asm__("vpunpcklwd %2, %1, %0" : "=x"(wide) : "x"((eight_halves){0}), "x"(narrowed));
-#endif
-    return (void)type, wide;
-}
-
 /* Loads, stores and arithmetic on vectors, in the best way that each instruction set has. */
 
 INLINE vec splat_real(real value) { return value - (vec){0}; }
@@ -451,24 +367,18 @@ INLINE vec splat_real(real value) { return value - (vec){0}; }
 INLINE vec splat(scalar value) { return splat_real(value.part[0]); }
 
 /* Loads the first `count` elements of a 128-bit lane. */
-INLINE lane128 load_lane128(element_type type, const char *at, int count) {
-    if (is_native(type) && count == PER_LANE128) return READ_AS(lane128, at);
-    if (is_vector_half(type) && count == 4) {
-        /* Their eight bytes are loaded as one. */
-        return widen_lane128(type, (eight_halves)(two_doubles){READ_AS(double, at)});
-    }
+INLINE lane128 load_lane128(const char *at, int count) {
+    if (count == PER_LANE128) return READ_AS(lane128, at);
 #if HAS_AVX
-    if (is_native(type)) {
-        const four_words mask = (four_words){0, 1, 2, 3} < count;
-        return (lane128)__builtin_ia32_maskloadps((const four *)at, mask);
-    }
+    const four_words mask = (four_words){0, 1, 2, 3} < count;
+    return (lane128)__builtin_ia32_maskloadps((const four *)at, mask);
 #endif
     union {
         lane128 whole;
         scalar lanes[PER_LANE128];
     } parts = {0};
     KEEP_LOOP for (int lane = 0; lane < count; lane++)
-        parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
+        parts.lanes[lane] = read_element(at + lane * SCALAR_BYTES);
     return parts.whole;
 }
 
@@ -500,13 +410,13 @@ INLINE void transpose_lane128s(vec rows[PER_LANE128]) {
 }
 
 /* `out[i]` is the gather at `offsets` from the i-th element after `at`, for i below `count`. */
-INLINE void gather_transposed(element_type type, const char *at, const int64_t offsets[LANES],
-                              int count, vec out[PER_LANE128]) {
+INLINE void gather_transposed(const char *at, const int64_t offsets[LANES], int count,
+                              vec out[PER_LANE128]) {
     OPAQUE(at);
     UNROLL for (int row = 0; row < PER_LANE128; row++) {
         lane128 lane128s[LANE128S];
         UNROLL for (int p = 0; p < LANE128S; p++)
-            lane128s[p] = load_lane128(type, at + offsets[p * PER_LANE128 + row], count);
+            lane128s[p] = load_lane128(at + offsets[p * PER_LANE128 + row], count);
         out[row] = join(lane128s);
     }
     transpose_lane128s(out);
@@ -531,7 +441,8 @@ INLINE vec relu(vec x) { return choose(x < 0, (vec){0}, x); }
 #define TWO_AT_A_TIME _Pragma("GCC unroll 2")
 
 INLINE vec read_vector(const scalar *at) { return READ_AS(vec, (const char *)at); }
-INLINE vec broadcast(const scalar *at) { return splat(READ_AS(scalar, (const char *)at)); }
+INLINE scalar read_scalar(const scalar *at) { return READ_AS(scalar, (const char *)at); }
+INLINE vec broadcast(const scalar *at) { return splat(read_scalar(at)); }
 INLINE void write_vector(scalar *at, vec value) { WRITE_AS(vec, (char *)at, value); }
 
 INLINE void write_lane(scalar *at, vec value, int64_t lane) {
@@ -549,13 +460,10 @@ INLINE vec from_lanes(const scalar lanes[LANES]) {
 }
 
 /* Reads each `lane` by itself. Those that fail the condition are zero. */
-#define GATHER(type, condition, address) \
+#define GATHER(condition, element) \
     __extension__({ \
         scalar gathered[LANES]; \
-        EACH(lane, LANES) { \
-            gathered[lane] = \
-                (condition) ? read_element(type, (const char *)(address)) : (scalar){{0}}; \
-        } \
+        EACH(lane, LANES) gathered[lane] = (condition) ? (element) : (scalar){{0}}; \
         from_lanes(gathered); \
     })
 
@@ -574,8 +482,10 @@ INLINE void pack_rows(scalar *tile, int64_t pitch, const scalar *from, int64_t s
         for (int64_t next = 0; next < columns; next += count) {
             const int64_t column = smaller(next, columns - count);
             vec own[PER_LANE128];
-            gather_transposed(SUM_TYPE, (const char *)(from + column), offsets, count, own);
-            EACH(at, count) write_vector(tile + (column + at) * pitch + row, own[at]);
+            gather_transposed((const char *)(from + column), offsets, count, own);
+            EACH(at, PER_LANE128) {
+                if (at < count) write_vector(tile + (column + at) * pitch + row, own[at]);
+            }
         }
     }
 }
@@ -589,8 +499,8 @@ NOINLINE void es_run_1(const scalar *restrict x, const scalar *restrict w, const
             const int64_t m_first = tile / 3 * 8;
             const int64_t p_first = tile % 3 * 48;
             /* This writes w_packed. */
-            if (tile == first_tile || tile % 3 == 0) pack_rows(&w_packed[m_first - m_first], 8,
-                &w[96 * m_first], 96, m_first + 8 - m_first, 96);
+            if (tile == first_tile || tile % 3 == 0)
+                pack_rows(&w_packed[0], 8, &w[96 * m_first], 96, 8, 3 * 32);
             /* This writes y. */
             {
                 int64_t p = p_first;
@@ -599,7 +509,7 @@ NOINLINE void es_run_1(const scalar *restrict x, const scalar *restrict w, const
                     for (int64_t c = 0; c < 32; c++) {
                         EACH(r, 3) total +=
                             (2 * p + r - 1 >= 0 ? broadcast(&x[200 * c + 2 * p + r - 1]) : (vec){0})
-                            * read_vector(&w_packed[m_first - m_first + 24 * c + 8 * r]);
+                            * read_vector(&w_packed[24 * c + 8 * r]);
                     }
                     const vec y_value = relu(total + read_vector(&b[m_first]));
                     EACH(lane, LANES) write_lane(&y[100 * (m_first + lane) + p], y_value, lane);
@@ -610,7 +520,7 @@ NOINLINE void es_run_1(const scalar *restrict x, const scalar *restrict w, const
                     TWO_AT_A_TIME for (int64_t c = 0; c < 32; c++) {
                         EACH(r, 3) EACH(p_next, 8) total[p_next] +=
                             broadcast(&x[200 * c + 2 * p + 2 * p_next + r - 1])
-                            * read_vector(&w_packed[m_first - m_first + 24 * c + 8 * r]);
+                            * read_vector(&w_packed[24 * c + 8 * r]);
                     }
                     vec y_value[8];
                     EACH(p_next, 8) y_value[p_next] =
@@ -623,7 +533,7 @@ NOINLINE void es_run_1(const scalar *restrict x, const scalar *restrict w, const
                     for (int64_t c = 0; c < 32; c++) {
                         EACH(r, 3) total +=
                             (2 * p + r - 1 >= 0 ? broadcast(&x[200 * c + 2 * p + r - 1]) : (vec){0})
-                            * read_vector(&w_packed[m_first - m_first + 24 * c + 8 * r]);
+                            * read_vector(&w_packed[24 * c + 8 * r]);
                     }
                     const vec y_value = relu(total + read_vector(&b[m_first]));
                     EACH(lane, LANES) write_lane(&y[100 * (m_first + lane) + p], y_value, lane);
@@ -648,8 +558,8 @@ NOINLINE void es_run_lacking_1(const scalar *restrict x, const scalar *restrict 
                 for (int64_t w_1 = 0; w_1 < 32; w_1++) {
                     for (int64_t w_2 = 0; w_2 < 3; w_2++) {
                         const vec w_value =
-                            GATHER(FLOAT32, w, &w[96 * (m_first + lane) + 3 * w_1 + w_2]);
-                        write_vector(&w_packed[m_first - m_first + 24 * w_1 + 8 * w_2], w_value);
+                            GATHER(w, read_scalar(&w[96 * (m_first + lane) + 3 * w_1 + w_2]));
+                        write_vector(&w_packed[24 * w_1 + 8 * w_2], w_value);
                     }
                 }
             }
@@ -660,7 +570,7 @@ NOINLINE void es_run_lacking_1(const scalar *restrict x, const scalar *restrict 
                     for (int64_t r = 0; r < 3; r++) {
                         total += zero_if(is_absent, (x && 2 * p + r - 1 >= 0
                             ? broadcast(&x[200 * c + 2 * p + r - 1]) : (vec){0})
-                            * read_vector(&w_packed[m_first - m_first + 24 * c + 8 * r]));
+                            * read_vector(&w_packed[24 * c + 8 * r]));
                     }
                 }
                 const vec y_value = relu(total + (b ? read_vector(&b[m_first]) : (vec){0}));
