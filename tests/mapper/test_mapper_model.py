@@ -152,6 +152,18 @@ def test_a_window_spans_its_distinct_values():
         assert window.span({"P": first + 1, "R": second + 1}) == len(values)
 
 
+@pytest.mark.parametrize("lacking", ["multicast", "reduction"])
+def test_an_instance_that_shares_nothing_has_only_its_own_accesses(lacking):
+    ports = {"type": "memory", "read_pj": 1, "write_pj": 2}
+    lanes = {"name": "Lanes", "type": "fanout", "mesh": 4, lacking: False}
+    compute = {"name": "MAC", "type": "compute", "mac_pj": 1}
+    levels = [ports | {"name": "Main"}, lanes, ports | {"name": "Buffer"}, compute]
+    task = Task(from_levels("lanes", levels), nest_of("gemm", {"M": 4, "K": 4, "N": 3}))
+    spread, rest = ("M4", "K4") if lacking == "multicast" else ("K4", "M4")
+    loops = loops_of(task, parse_mapping({"Main": "N3", "Lanes": spread, "Buffer": rest}))
+    assert evaluate(task, loops).counts == simulate(task, loops).counts
+
+
 def check_against_the_simulation(task, loops):
     cost, exact = evaluate(task, loops), simulate(task, loops)
     architecture, slack = task.architecture, 1 + 1e-9

@@ -25,14 +25,15 @@ def accesses(spread: SpatialLoops, traffic: Sequence[StreamTraffic]) -> Counts:
     """Returns each memory's reads and writes, which are linear in the streams' traffic."""
     task = spread.task
     counts: Counts = {at: [0] * 6 for at in task.architecture.memories}
-    for (role, operand, parent, child), (down, updates) in zip(task.streams, traffic, strict=True):
+    for stream, (down, updates) in zip(task.streams, traffic, strict=True):
+        role, _, parent, child = stream
         above = counts[parent]
         above[role], above[role + 3] = above[role] + down, above[role + 3] + updates
         if child in counts:
-            copies = spread.copies(operand, parent, child)
-            counts[child][role + 3] = copies * down
+            sharers = spread.sharers(stream)
+            counts[child][role + 3] = sharers.down * down
             if role == OUT and not task.free_drains:
-                counts[child][role] = copies * above[role + 3]
+                counts[child][role] = sharers.updates * above[role + 3]
     return counts
 
 

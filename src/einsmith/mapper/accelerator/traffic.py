@@ -69,6 +69,17 @@ class SpatialLoops:
             prod(copies for fanout, copies in levels if not fanout.reduction),
         )
 
+    def sharers(self, stream: Stream) -> StreamTraffic:
+        """Counts the children that take part in each of a parent's transfers."""
+        _, operand, parent, child = stream
+        if self.task.is_factorflow:  # It counts every copy, even one with a transfer of its own.
+            return StreamTraffic(*[self.copies(operand, parent, child)] * 2)
+        levels = [(x, _irrelevant(own, operand)) for x, own in self._between(parent, child)]
+        return StreamTraffic(
+            prod(copies for fanout, copies in levels if fanout.multicasts(stream.role)),
+            prod(copies for fanout, copies in levels if fanout.reduction),
+        )
+
     def transfers(self, stream: Stream, at: int) -> StreamTraffic:
         """Counts the tiles that cross the level `at` when each child of one instance gets one."""
         extents = self.extents(at, stream.child)

@@ -121,6 +121,8 @@ def _differences(found: FoundMapping) -> Iterator[str]:
     for fanout in architecture.fanouts.values():
         for key in (x for x in ("hop_pj", "power_gating") if getattr(fanout, x)):
             yield f"{fanout.name}: `{key}` is left out of Timeloop's file."
+        if not fanout.reduction:
+            yield f"{fanout.name}: without reduction, Timeloop charges a read for adding each sum."
     if architecture.compute.cycles != 1:
         yield f"{architecture.compute.name}: `cycles` is left out of Timeloop's file."
 

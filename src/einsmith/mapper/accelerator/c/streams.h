@@ -113,8 +113,10 @@ static inline double penalty(const choice *c, int x, int outer, int inner, int t
     return spread_at(c, inner)->unshared[x][t] / spread_at(c, outer)->unshared[x][t];
 }
 
-static inline double copies_between(const choice *c, int x, int outer, int inner) {
-    return spread_at(c, inner)->copies[x] / spread_at(c, outer)->copies[x];
+/* Counts the instances that take part in one transfer. FactorFlow counts every copy. */
+static inline double sharers(const choice *c, int x, int outer, int inner, int t) {
+    const double copies = spread_at(c, inner)->copies[x] / spread_at(c, outer)->copies[x];
+    return c->problem->is_factorflow ? copies : copies / penalty(c, x, outer, inner, t);
 }
 
 /* Counts the tiles that cross a memory when each child of one instance gets one. */
@@ -233,11 +235,12 @@ static void add_costs(const choice *c, const stream *s, const double terms[TERMS
     add_accesses(c, s->parent, x, terms[DOWN], terms[UPDATES], costs);
     if (s->child == MULTIPLIERS) return;
     const bool drains = x == OUT && !c->problem->has_free_drains;
-    const double copies = copies_between(c, x, s->parent, s->child);
-    add_accesses(c, s->child, x, drains * copies * terms[UPDATES], copies * terms[DOWN], costs);
+    const double fills = sharers(c, x, s->parent, s->child, DOWN) * terms[DOWN];
+    const double reads = sharers(c, x, s->parent, s->child, UPDATES) * terms[UPDATES];
+    add_accesses(c, s->child, x, drains * reads, fills, costs);
     if (drains && s->grandchild != MULTIPLIERS)
         add_accesses(c, s->grandchild, x,
-                     copies_between(c, x, s->parent, s->grandchild) * terms[DOWN], 0, costs);
+                     sharers(c, x, s->child, s->grandchild, UPDATES) * fills, 0, costs);
 }
 
 /* Computes what the multipliers fetch, without those that idle in a last step. */
