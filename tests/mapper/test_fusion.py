@@ -17,10 +17,13 @@ import einsmith as es
 from einsmith.mapper.accelerator.search import MappingSearch, NoMapping, Objective
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.designs import read_design
+from einsmith.mapper.fusion import network, solving
 from einsmith.mapper.fusion.results import ScheduleReporter
+from einsmith.mapper.fusion.solving import NetworkSearch
 from einsmith.mapper.fusion.space import TileProblem
 
 KEYS = {"edp": "edp", "energy": "energy_pj", "latency": "latency_cycles"}
+WIDTHS = {"in": 8, "w": 4, "out": 32}
 CHAIN = "s[i,j] = sum(q[i,d] * k[j,d])\no[i,e] = sum(s[i,j] * v[j,e])"
 
 
@@ -55,7 +58,7 @@ def random_levels(rng, most):
     levels[1] |= pick(rng, [{}, {"read_bw": 1}, {"leak_pj": 2}])
     return (
         levels[:2]
-        + [{"name": "Array", "type": "fanout", "mesh": 2}] * pick(rng, [0, 1])
+        + [{"name": "Array", "type": "fanout", "mesh": pick(rng, [2, 3])}] * pick(rng, [0, 1])
         + levels[2:]
     )
 
@@ -210,10 +213,14 @@ def sums(first, second):
 
 @cache
 def every_cost(problem):
-    """Returns the Pareto front of a subproblem, with no use of any bound."""
+    """Returns the Pareto front of all that a proof covers, with no use of any bound."""
     if isinstance(problem, TileProblem):
-        turns = problem.count * problem.prices.turns(problem.query.extents)
-        return [(turns * x, turns * y) for x, y in front_of(problem.prices.task(problem.query))]
+        prices, extents = problem.prices, problem.query.extents
+        if any(x % y for x, y in zip(prices.sizes, extents, strict=True)):
+            return []
+        task, turns = prices.task(problem.query), problem.count * prices.turns(extents)
+        task = replace(task, remainders=task.remainders and extents == prices.sizes)
+        return [(turns * x, turns * y) for x, y in front_of(task)]
     reached = {0: [(0, 0)]}
     for step in problem.steps:
         points = sums(reached.get(step.source, []), [problem.buffer.price(step.copies)])
@@ -223,24 +230,61 @@ def every_cost(problem):
     return reached.get(-1, [])
 
 
-@seeds(1, 60)
-def test_the_search_finds_what_enumeration_does(fused, seed):
-    rng = np.random.default_rng(1000 + seed)
-    text, _, sizes = random_network(rng, KINDS[seed % len(KINDS)])
-    levels, front = random_levels(rng, 40), None
-    for objective in Objective:
+@pytest.fixture
+def check_proof(fused, monkeypatch):
+    """Checks a result, and the bound of every subproblem behind it, by enumeration."""
+    searches, run = [], NetworkSearch.run
+    monkeypatch.setattr(NetworkSearch, "run", lambda *x: searches.append(x[0]) or run(*x))
+
+    def check(problem, sizes, levels, objective, **options):
         name = objective.name.lower()
-        result, _, root = fused(text, sizes, levels, objective=name, remainders=False)
-        front = front or every_cost(root)
-        best = min(front, key=lambda x: (round(objective.of(*x), 6), x[0] * x[1]))
+        result, _, root = fused(problem, sizes, levels, objective=name, **options)
+        for search in (x for own in searches[:2] for x in own._searches):
+            for part, node in search._nodes.items():
+                least = min(
+                    itertools.starmap(search.weights.of, every_cost(part)), default=math.inf
+                )
+                assert node.bound <= least * (1 + 1e-8)
+        best = min(every_cost(root), key=lambda x: (round(objective.of(*x), 6), x[0] * x[1]))
+        found = objective.of(result.energy_pj, result.latency_cycles)
         assert result.optimal
         assert result.lower_bound == pytest.approx(getattr(result, KEYS[name]))
-        assert objective.of(result.energy_pj, result.latency_cycles) == pytest.approx(
-            objective.of(*best)
-        )
-        assert result.edp == pytest.approx(best[0] * best[1] * 1e-12, rel=1e-4)
+        assert found <= objective.of(*best) * (1 + 1e-9)
         assert getattr(result, KEYS[name]) <= result.unfused[KEYS[name]] * (1 + 1e-9)
+        if not result.space["remainders"]:
+            reached = searches[1]._best[:2]  # This is before any loops around single layers.
+            assert objective.of(*reached) == pytest.approx(objective.of(*best))
+            assert math.prod(reached) == pytest.approx(
+                math.prod(best), rel=0.02
+            )  # Ties are broken.
+
+    yield check
     every_cost.cache_clear()
+
+
+@seeds(2, 120)
+def test_no_bound_is_above_what_enumeration_finds(check_proof, seed):
+    rng = np.random.default_rng(1000 + seed)
+    text, _, sizes = random_network(rng, KINDS[seed % len(KINDS)])
+    levels = random_levels(rng, 40)
+    levels[0] |= pick(rng, [{}, {}, {"order": rng.permutation([*"MKNCP"]).tolist()}])
+    levels[-2] |= pick(rng, [{}, {}, {"most": {"M": 2}}])
+    options = pick(rng, [{}, {"remainders": False}, {"model": "factorflow"}])
+    options |= pick(rng, [{}, {"free_drains": True}, {"bias": True}, {"bits": WIDTHS}])
+    check_proof(text, sizes, levels, Objective(seed // len(KINDS) % 3), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", Objective)
+@pytest.mark.parametrize("keeps", [["in", "out"], ["in", "w", "out"]])
+def test_no_bound_of_causal_attention_is_too_high(check_proof, tmp_path, objective, keeps):
+    onnx = pytest.importorskip("onnx")
+    from onnx_models import make_model
+
+    node = onnx.helper.make_node("Attention", [*"qkv"], ["y"], is_causal=1)
+    shapes = {"q": (1, 2, 8, 2)} | dict.fromkeys("kv", (1, 1, 8, 2))
+    onnx.save(make_model([node], shapes, opset=25), path := tmp_path / "model.onnx")
+    check_proof(path, {}, levels_of(40, 4, keeps=keeps), objective, remainders=False)
 
 
 def least_energy_of_chain(sizes, size):
@@ -293,7 +337,8 @@ def least_energy_of_chain(sizes, size):
 
 
 @seeds(1, 20)
-def test_two_products_cost_what_trying_every_schedule_gives(seed):
+def test_two_products_cost_what_trying_every_schedule_gives(monkeypatch, seed):
+    monkeypatch.setattr(network, "QUICK_SEARCHES", 0)
     rng = np.random.default_rng(seed)
     sizes = {"i": pick(rng, [4, 6]), "j": pick(rng, [4, 8]), "d": pick(rng, [2, 3]), "e": 2}
     size = int(rng.integers(8, 40))
@@ -320,6 +365,12 @@ def test_two_products_fuse_as_accelforge_fuses_them():
     assert result.unfused["energy_pj"] == pytest.approx(plain.energy_pj)
 
 
+def test_a_lone_layer_holds_one_operand_as_accelforge_does():
+    sizes = {"i": 2048, "j": 1024, "d": 96, "e": 96}
+    result = es.map(CHAIN, sizes, levels_of(8192), objective="energy", fuse=True)
+    assert result.lower_bound <= result.energy_pj <= 1_400_196_296 < result.unfused["energy_pj"]
+
+
 @pytest.mark.parametrize(
     ("between", "is_online"),
     [
@@ -338,7 +389,7 @@ def test_keys_are_tiled_only_through_an_online_softmax(between, is_online):
     assert len(result.groups) == 2 - is_online
 
 
-def test_the_command_reports_groups_and_both_totals():
+def test_the_command_reports_groups_and_both_totals(tmp_path):
     command = ("map", CHAIN, "i=64", "j=64", "d=8", "e=8", "--fuse")
     text, facts = invoke(*command).stdout, json.loads(invoke(*command, "--json").stdout)
     assert facts["edp"] == pytest.approx(facts["lower_bound"])
@@ -346,11 +397,14 @@ def test_the_command_reports_groups_and_both_totals():
     assert facts["space"]["fusion"]["buffer"] == "GlobalBuffer"
     for words in ("2 layer(s) in 1 group(s)", "holding s", "unfused", "fused in GlobalBuffer"):
         assert words in " ".join(text.split())
+    (path := tmp_path / "fused.json").write_text(json.dumps(facts))
+    with pytest.raises(ValueError, match="a fused schedule, which cannot be given back"):
+        es.map("MB3", mapping=path)
 
 
 def test_a_sweep_fuses_on_each_design_and_bits_set_what_fits():
     sizes, sweep = {"i": 16, "j": 16, "d": 2, "e": 2}, {"Buffer.size": ["40B", "2KiB"]}
-    options = {"objective": "energy", "fuse": True, "bits": {"in": 8, "w": 4, "out": 32}}
+    options = {"objective": "energy", "fuse": True, "bits": WIDTHS}
     small, large = (
         x.result for x in es.map(CHAIN, sizes, levels_of(8), sweep=sweep, **options).designs
     )
@@ -365,6 +419,14 @@ def test_with_no_time_it_gives_the_layers_apart_and_a_bound():
     assert len(result.groups) == 8
     assert 0 < result.lower_bound < result.edp == result.unfused["edp"]
     assert "Not proved" in str(result)
+
+
+def test_a_search_that_fills_its_memory_stops_with_a_bound(monkeypatch):
+    monkeypatch.setattr(solving, "MAX_SUBPROBLEMS", 20)
+    result = es.map(CHAIN, ATTENTION, levels_of(32768), objective="energy", fuse=True)
+    assert not result.optimal
+    assert result.lower_bound < 306.6e6 < result.energy_pj
+    assert "memory limit" in result.notes[-1]
 
 
 def test_what_cannot_fuse_says_why():

@@ -105,9 +105,9 @@ def space_text(facts: Facts) -> str:
     fusion = "no fusion of layers"
     if own := facts["space"].get("fusion"):
         fusion = (
-            "the layers in their order, fused in {buffer}: up to {layers} in a loop and "
-            "{nested_layers} in an inner one, {loops} loops deep, with a free choice among "
-            "{loop_tensors} tensors for a loop to hold, and {whole_tensors} whole tensors on chip"
+            "the layers in their order, fused in {buffer}: up to {layers[0]}, {layers[1]} and "
+            "{layers[2]} of them sharing nested loops, with a free choice among {loop_tensors} "
+            "tensors for a loop to hold, and up to {whole_tensors} whole tensors on chip"
         ).format_map(own)
         if facts["space"]["remainders"]:
             tiles = "dividing tiles, or remainders along dimensions that no shared loop cuts"

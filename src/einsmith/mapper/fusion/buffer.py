@@ -1,7 +1,8 @@
 """Picks the memory in which fused layers meet, and prices copies to it and from it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, combinations
 from math import inf
 from typing import NamedTuple, TypeAlias
 
@@ -30,6 +31,11 @@ class TensorCopy(NamedTuple):
     ends: tuple[CopyEnd, ...]
 
 
+class StreamingCost(NamedTuple):
+    energies: list[float]  # These are beyond `floor`'s, and then beyond each of `residences`.
+    cycles: float
+
+
 class FusionBuffer:
     """The outermost memory on chip that keeps inputs, if no fanout is outside it.
 
@@ -56,6 +62,9 @@ class FusionBuffer:
         self.roles = frozenset(roles if self.is_present else ())
         # A layer's tiles of these pass through it even when they are not resident.
         self.certain = frozenset(x for x in self.roles if OPERANDS[x] in memory.must_keep)
+        # Whatever is resident, a layer costs no less than it does with one of these sets.
+        others = subsets(sorted(self.roles - self.certain), len(OPERANDS))
+        self.residences = [self.certain.union(x) for x in others if self.is_present]
         spread = SpatialLoops(task, [() for _ in architecture.levels])
         self.leakages: dict[int, float] = leakages(spread)
         self._accesses: dict[tuple[int, int, bool], tuple[float, float]] = {}
@@ -90,20 +99,20 @@ class FusionBuffer:
         levels = (free.get(at, x) for at, x in enumerate(held.levels))
         return replace(held, levels=tuple(levels))
 
-    def least_streaming(self, volumes: Iterable[tuple[int, float]]) -> tuple[float, float, float]:
-        """Bounds what it takes to stream so many values, by role.
-
-        It returns the energy beyond `floor`'s, its part for `certain` roles, and the cycles.
-        """
-        energies, ports = [0.0, 0.0], dict[tuple[int, bool], float]()
+    def least_streaming(self, volumes: Iterable[tuple[int, float]], held: Roles) -> StreamingCost:
+        """Bounds what it takes to stream or copy so many values by role, if some are resident."""
+        outside, inside, ports = [0.0] * 3, [0.0] * 3, dict[tuple[int, bool], float]()
         for role, values in volumes:
             at, is_written = self.outer[role], role == OUT
             energy, cycles = self._access(at, role, is_written)
-            if role in self.certain and not (is_written and self._task.free_drains):
-                energy += self._access(self.at, role, not is_written)[0]
-            energies[role in self.certain] += values * energy
+            outside[role] += values * energy
+            if not (is_written and self._task.free_drains):
+                inside[role] += values * self._access(self.at, role, not is_written)[0]
             ports[at, is_written] = ports.get((at, is_written), 0) + values * cycles
-        return sum(energies), energies[1], max(ports.values(), default=0)
+        energies = [sum(outside) + sum(inside[x] for x in self.certain)]
+        for roles in self.residences:
+            energies.append(sum(outside[x] + inside[x] for x in roles) if held <= roles else inf)
+        return StreamingCost(energies, max(ports.values(), default=0))
 
     def fill(self, tensor: int, role: int, values: int) -> TensorCopy:
         return self._copy(tensor, role, values, (self.outer[role], False), (self.at, True))
@@ -133,6 +142,11 @@ class FusionBuffer:
             words = self._task.words(x, role)
             self._accesses[key] = words * energy, words / min(bandwidth, x.shared_bw)
         return self._accesses[key]
+
+
+def subsets(items: Sequence[int], most: int) -> Iterator[tuple[int, ...]]:
+    sizes = range(min(most, len(items)) + 1)
+    return chain.from_iterable(combinations(items, size) for size in sizes)
 
 
 def _free(memory: Memory) -> Memory:

@@ -11,13 +11,12 @@ from einsmith.ir.layouts import Shape
 from einsmith.mapper.accelerator.binding import operand_of
 from einsmith.mapper.accelerator.nest import IN, OUT, W
 from einsmith.mapper.accelerator.task import Task
-from einsmith.mapper.fusion.buffer import FusionBuffer
+from einsmith.mapper.fusion.buffer import FusionBuffer, StreamingCost
 from einsmith.mapper.fusion.dataflow import OUTPUT, RESIDUAL, AxisDigit, TensorUse
 from einsmith.mapper.fusion.tiles import CostWeights, Extents, TilePrices, least_cost
 from einsmith.mapper.workloads import NetworkLayer
 
 TaskMaker: TypeAlias = Callable[[NetworkLayer], Task]
-StreamedPorts: TypeAlias = tuple[tuple[int, float], ...]  # Each port has its count of values.
 _ByWay: TypeAlias = list[list[float]]
 
 
@@ -81,6 +80,11 @@ class LayerPort(NamedTuple):
         return None
 
 
+class PortTraffic(NamedTuple):
+    streamed: tuple[tuple[int, float], ...]  # These ports stream, or copy in so many values.
+    held: tuple[int, ...]  # The tensors of these are resident.
+
+
 class LayerWay(NamedTuple):
     """One way to run a layer: its bands, each with its count; and its factors' roles."""
 
@@ -129,8 +133,8 @@ class LayerTile:
         self.axis_cuts = [tuple(port.axis_cut(x) for x in cuts) for port in layer.ports]
         self._inner: dict[IndexCut, LayerTile] = {}
         # Floors have the version that they were read at, and the bounds that follow from them.
-        self._floors: dict[CostWeights, tuple[int, _ByWay, dict[StreamedPorts, float]]] = {}
-        self._streamings: dict[StreamedPorts, list[Sequence[float]]] = {}
+        self._floors: dict[CostWeights, tuple[int, _ByWay, dict[PortTraffic, float]]] = {}
+        self._streamings: dict[PortTraffic, list[StreamingCost]] = {}
 
     def inside(self, cut: IndexCut) -> "LayerTile":
         if cut not in self._inner:
@@ -189,28 +193,29 @@ class LayerTile:
                 found[number] = tiles
         return found
 
-    def least(self, streamed: StreamedPorts, weights: CostWeights) -> float:
-        """Bounds its cost if these ports stream their tensors, or copy so many values of them."""
+    def least(self, traffic: PortTraffic, weights: CostWeights) -> float:
+        """Bounds its cost from below, and that of any tiles into which it is cut."""
         version = sum([x.floor_version for x in self.layer.prices])
         if self._floors.get(weights, (-1,))[0] != version:
             floors = self._summed(lambda prices, tile: prices.floors(tile, weights))
             self._floors[weights] = version, floors, {}
         _, floors, known = self._floors[weights]
-        if streamed not in known:
-            each = zip(floors, self._streaming(streamed), strict=True)
-            known[streamed] = min((least_cost(*x, weights) for x in each), default=inf)
-        return known[streamed]
+        if traffic not in known:
+            each = zip(floors, self._streaming(traffic), strict=True)
+            known[traffic] = min((least_cost(*x, weights) for x in each), default=inf)
+        return known[traffic]
 
-    def _streaming(self, streamed: StreamedPorts) -> list[Sequence[float]]:
-        if streamed not in self._streamings:
+    def _streaming(self, traffic: PortTraffic) -> list[StreamingCost]:
+        if traffic not in self._streamings:
             roles = (self.layer.ways[x].roles for x in self.ways)
-            self._streamings[streamed] = [
+            self._streamings[traffic] = [
                 self.layer.buffer.least_streaming(
-                    (own[port], min(most, volumes[own[port]])) for port, most in streamed
+                    ((own[port], min(most, volumes[own[port]])) for port, most in traffic.streamed),
+                    frozenset(own[port] for port in traffic.held),
                 )
                 for own, volumes in zip(roles, self._operand_volumes, strict=True)
             ]
-        return self._streamings[streamed]
+        return self._streamings[traffic]
 
     @cached_property
     def _operand_volumes(self) -> _ByWay:

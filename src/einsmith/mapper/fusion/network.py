@@ -6,17 +6,24 @@ from threading import Event
 from time import perf_counter
 
 from einsmith.mapper.accelerator.search import Objective
-from einsmith.mapper.fusion import space
 from einsmith.mapper.fusion.buffer import FusionBuffer
 from einsmith.mapper.fusion.dataflow import Dataflow
 from einsmith.mapper.fusion.layers import LayerShapes, TaskMaker
 from einsmith.mapper.fusion.results import FusedResult, ScheduleReporter, stages_of
 from einsmith.mapper.fusion.runs import whole_run
 from einsmith.mapper.fusion.solving import NetworkSearch, TileSearcher
+from einsmith.mapper.fusion.space import FusionLimits, ScheduleSpace
 from einsmith.mapper.fusion.wiring import dataflow_of
 from einsmith.mapper.results import JOULES
 from einsmith.mapper.solving import Goal
 from einsmith.mapper.workloads import LayerList
+
+_APART = FusionLimits(layers=(), whole_tensors=0)
+# These are quick to search, and give the full search a good schedule to beat.
+_NARROW = (FusionLimits(layers=()), FusionLimits(layers=(4,)))
+_NARROW_EFFORT, _NARROW_TOLERANCE = 250, 0.003
+# After a proof that took fewer searches, so much more effort goes to loops around single layers.
+QUICK_SEARCHES = 100
 
 
 def fuse_on_each(
@@ -45,7 +52,7 @@ def fuse(
     (run, tensors), buffer = whole_run(flow, layers), layers[0].buffer
     plain = {x: x.query(x.sizes, frozenset(), buffer.bits) for x in shapes.prices.values()}
     searcher.search([*plain.items(), *((x, y) for x in plain for y in x.floor_queries(x.sizes))])
-    unfused = NetworkSearch(space.ScheduleSpace(run, fuses=False).root, searcher, None).run()
+    unfused = NetworkSearch(ScheduleSpace(run, _APART).root, searcher, None).run()
     if not unfused.schedule:
         failures = (
             f"layer {layer.name}: {error}"
@@ -54,22 +61,24 @@ def fuse(
             if (error := searcher.errors.get((prices, plain[prices])))
         )
         raise ValueError(next(failures))
-    root = space.ScheduleSpace(run, fuses=True).root
-    best = NetworkSearch(root, searcher, unfused.schedule).run()
+    limits = FusionLimits() if buffer.is_present else _APART
+    root, start_from = ScheduleSpace(run, limits).root, unfused.schedule
+    for narrow in _NARROW if buffer.is_present and len(layers) > 4 else ():
+        search = NetworkSearch(ScheduleSpace(run, narrow).root, searcher, start_from)
+        start_from = search.run(_NARROW_EFFORT, _NARROW_TOLERANCE).schedule or start_from
+    best = NetworkSearch(root, searcher, start_from).run()
+    if best.is_optimal and buffer.is_present and searcher.searches < QUICK_SEARCHES:
+        for loops in (1, 2):
+            wider = ScheduleSpace(run, limits._replace(lone_loops=loops)).root
+            better = NetworkSearch(wider, searcher, best.schedule).run(QUICK_SEARCHES / loops)
+            best = replace(best, schedule=better.schedule, bound=min(best.bound, better.value))
 
     reporter = ScheduleReporter(network, ways, tensors, root, goal.objective)
     numbers, unit = range(len(tensors)), JOULES if goal.objective is Objective.EDP else 1
     stages = stages_of(best.schedule or unfused.schedule, 0, numbers)
     totals = reporter.totals(stages)
     before = reporter.costs(reporter.totals(stages_of(unfused.schedule, 0, numbers)))
-    limits = {
-        "buffer": buffer.memory.name,
-        "layers": space.MAX_SHARING,
-        "nested_layers": space.MAX_NESTED,
-        "loops": space.MAX_DEPTH,
-        "loop_tensors": space.MAX_OPTIONAL,
-        "whole_tensors": space.MAX_WHOLE,
-    }
+    covered = {"buffer": buffer.memory.name} | limits._asdict() | {"layers": list(limits.layers)}
     totals = replace(
         totals,
         seconds=perf_counter() - start,
@@ -77,8 +86,8 @@ def fuse(
         lower_bound=best.bound * unit,
         optimal=best.is_optimal,
         layers=[replace(x, optimal=best.is_optimal) for x in totals.layers],
-        notes=_notes(flow, buffer),
-        space=totals.space | {"fusion": limits if buffer.is_present else None},
+        notes=_notes(flow, buffer) + ["The search reached its memory limit."] * best.is_full,
+        space=totals.space | {"fusion": covered if buffer.is_present else None},
     )
     return FusedResult(
         **vars(totals),

@@ -24,7 +24,8 @@ class SharedLoop(NamedTuple):
     # These tensors need more than one tile, for a halo or a reader that lags. Each has how many
     # positions of how many it keeps.
     rings: Mapping[int, tuple[int, int]]
-    # These come from outside, or go there, and would be moved less if the buffer held them.
+    # These come from outside, or go there, and would be moved less if the buffer held them. A lone
+    # layer may hold any, since its other operands can then stream in smaller tiles.
     optional: Mapping[int, tuple[int, int]]
 
 
@@ -104,8 +105,10 @@ class LayerRun:
         return self.layers[0].ways[0].parts[0][0].whole.remainders
 
     def _seeds(self) -> Iterator[tuple[int, IndexCut]]:
-        """Yields each cut of each reader of a tensor that passes between the layers."""
+        """Yields each cut of each reader of a tensor between the layers, or of a lone layer."""
         readers = sorted((x for y in self.internal for x in self.users[y][1:]), reverse=True)
+        if not self.layers[1:]:
+            readers = [(0, port) for port in range(self.layers[0].output)]
         for at, port in readers:
             for index, digit in self.layers[at].ports[port].links:
                 tiles = set(divisors(extent := digit.extent)[:-1])
@@ -161,7 +164,7 @@ class LayerRun:
             is_reused = not moves[0] or kept[0] > moves[0].tile
             if tensor in self.internal:
                 rings |= {tensor: kept} if is_reused else {}
-            elif (is_reused or users[1:]) and self.can_hold(tensor):
+            elif (is_reused or users[1:] or not self.layers[1:]) and self.can_hold(tensor):
                 optional[tensor] = kept
         return SharedLoop(tuple(cuts), rings, optional)
 

@@ -195,6 +195,10 @@ class WeightedSearch:
     def schedule(self) -> FusedSchedule | None:
         return self._root.schedule
 
+    @property
+    def size(self) -> int:
+        return len(self._nodes)
+
     def is_within(self, tolerance: float) -> bool:
         return self._root.value <= self._root.bound * (1 + tolerance)
 

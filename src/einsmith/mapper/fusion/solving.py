@@ -20,9 +20,10 @@ from einsmith.mapper.progress import search_progress
 from einsmith.mapper.solving import Goal, SearchOutcome, solve
 
 # With no time limit, the search ends after so much effort if it is within this gap of its bound.
-# A tile's search counts as 1, and so do `_STEPS` steps between tiles.
-EFFORTS = ((600, 0.01), (1500, 0.02), (4000, inf))
-_STEPS = 400
+# A tile's search counts as 1, and so do `_STEPS` steps between tiles, or `_SUBPROBLEMS` new ones.
+EFFORTS = ((700, 0.01), (1500, 0.02), (3000, inf))
+_STEPS, _SUBPROBLEMS = 400, 100
+MAX_SUBPROBLEMS = 180_000  # They take about 4 KB each.
 _TOLERANCES = (0.1, 0.03, 0.015, 0.007, 0.003, 0.001, EQUAL)
 _PROVED = 1e-9
 _TIE = 1e-10  # The cost that only breaks ties has this share of the weight.
@@ -63,8 +64,10 @@ class TileSearcher:
 @dataclass(frozen=True)
 class NetworkOutcome:
     schedule: FusedSchedule | None
+    value: float
     bound: float
     is_optimal: bool
+    is_full: bool  # If so, it stopped for want of memory.
 
 
 class NetworkSearch:
@@ -80,11 +83,11 @@ class NetworkSearch:
         weights = (1, rate), (1, rate * _TIE), (_TIE / rate, 1)
         self._searches = [WeightedSearch(root, CostWeights(*weights[self._goal.objective]))]
 
-    def run(self) -> NetworkOutcome:
+    def run(self, most_effort: float = inf, least_tolerance: float = 0) -> NetworkOutcome:
         try:
             with search_progress(1, self._goal.logs_progress) as show:
-                for done, tolerance in enumerate(_TOLERANCES):
-                    while not self._should_stop() and (search := self._next(tolerance)):
+                for done, tolerance in enumerate(x for x in _TOLERANCES if x >= least_tolerance):
+                    while not self._should_stop(most_effort) and (search := self._next(tolerance)):
                         show(done / len(_TOLERANCES), 0)
                         if not self._advance(search, tolerance):
                             break
@@ -94,7 +97,12 @@ class NetworkSearch:
             self._searcher.interrupted.set()
         value, bound = self._value(self._best), self._bound()
         is_optimal = value <= bound * (1 + _PROVED)
-        return NetworkOutcome(self._best, value if is_optimal else bound, is_optimal)
+        bound, is_full = (value, False) if is_optimal else (bound, self._size >= MAX_SUBPROBLEMS)
+        return NetworkOutcome(self._best, value, bound, is_optimal, is_full)
+
+    @property
+    def _size(self) -> int:
+        return sum(x.size for x in self._searches)
 
     def _advance(self, search: WeightedSearch, tolerance: float) -> bool:
         """Takes one step, and tells whether another could help."""
@@ -113,13 +121,15 @@ class NetworkSearch:
             return self._value(schedule)
         return self._searches[0].weights.of(*schedule[:2])
 
-    def _should_stop(self) -> bool:
+    def _should_stop(self, most_effort: float) -> bool:
         if not self._best:
             return False
-        if self._searcher.is_late or self._goal.time_limit < inf:
-            return self._searcher.is_late
-        effort = self._searcher.searches - self._first_search
+        effort = self._searcher.searches - self._first_search + self._size // _SUBPROBLEMS
         effort += sum(x.work for x in self._searches) // _STEPS
+        if self._searcher.is_late or effort >= most_effort or self._size >= MAX_SUBPROBLEMS:
+            return True
+        if self._goal.time_limit < inf:
+            return False
         gaps = [gap for most, gap in EFFORTS if effort >= most]
         return bool(gaps) and 1 - self._bound() / self._value(self._best) <= gaps[-1]
 

@@ -8,26 +8,27 @@ first to the last; only in the outermost sequence is that a choice.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, combinations
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 from einsmith.integers import ceil_div
 from einsmith.mapper.accelerator.nest import OUT
-from einsmith.mapper.fusion.buffer import TensorCopy
-from einsmith.mapper.fusion.dataflow import RESIDUAL
-from einsmith.mapper.fusion.layers import LayerTile, StreamedPorts
+from einsmith.mapper.fusion.buffer import StreamingCost, TensorCopy, subsets
+from einsmith.mapper.fusion.layers import LayerTile, PortTraffic
 from einsmith.mapper.fusion.runs import LayerRun, SharedLoop
 from einsmith.mapper.fusion.tiles import CostWeights, TilePrices, TileQuery, least_cost
 
-MAX_SHARING = 8  # So many layers may share a loop.
-MAX_NESTED = 4  # So many may share one inside another.
-MAX_DEPTH = 3  # So many shared loops may nest.
-MAX_WHOLE = 4  # So many whole tensors may stay in the buffer from one stage to the next.
-# If a loop could hold more tensors than this, it takes them in order of the traffic that they save.
-MAX_OPTIONAL = 4
-
 _Tensors: TypeAlias = frozenset[int]
-_Item = TypeVar("_Item")
+
+
+class FusionLimits(NamedTuple):
+    layers: tuple[int, ...] = (8, 4, 2)  # So many may share a loop, at each depth.
+    # If a loop could hold more tensors than this, it takes first those that save most traffic.
+    loop_tensors: int = 4
+    whole_tensors: int = 4  # So many may stay in the buffer from one stage to the next.
+    lone_loops: int = 0  # A layer that is in fewer loops than this may have one of its own.
+
+    def sharing(self, depth: int) -> int:
+        return self.layers[depth] if depth < len(self.layers) else 1
 
 
 class ScheduleStep(NamedTuple):
@@ -54,12 +55,12 @@ class TileProblem:
     count: int
 
     @cached_property
-    def _streaming(self) -> tuple[float, float, float]:
-        extents, resident, _ = self.query
-        volumes = enumerate(self.prices.volumes(extents))
-        return self.prices.buffer.least_streaming(
-            x for x in volumes if x[0] not in (resident or ())
+    def _streaming(self) -> StreamingCost:
+        held = self.query.resident or frozenset()
+        volumes = (
+            x for x in enumerate(self.prices.volumes(self.query.extents)) if x[0] not in held
         )
+        return self.prices.buffer.least_streaming(volumes, held)
 
     def estimate(self, weights: CostWeights) -> float:
         floors = self.prices.floors(self.query.extents, weights)
@@ -92,32 +93,45 @@ class RunProblem:
 
     def estimate(self, weights: CostWeights) -> float:
         """Bounds its cost from below, without a look at its steps."""
-        streamed, copies = self._least_traffic
-        layers = (tile.least(x, weights) for tile, x in zip(self.tiles, streamed, strict=True))
+        traffic, copies = self._least_traffic
+        layers = (tile.least(x, weights) for tile, x in zip(self.tiles, traffic, strict=True))
         return sum(layers) + weights.of(*copies)
 
     def _least_values(self, tensor: int) -> int:
         at, port = self.run.users[tensor][0]
         return self.tiles[at].total(port)
 
+    @property
+    def _surely_resident(self) -> _Tensors:
+        return self.resident | self.run.internal
+
     @cached_property
-    def _least_traffic(self) -> tuple[list[StreamedPorts], tuple[float, float]]:
-        """Returns what each layer must stream, or else copy; and the price of the sure copies."""
-        run, copies = self.run, []
-        streamed: list[list[tuple[int, float]]] = [[] for _ in self.tiles]
-        for tensor, users in enumerate(run.users):
-            at, port = users[0]
-            if tensor in self.resident:
-                continue
-            if tensor in run.internal:
-                copies += self._drains(tensor)
-            elif run.layers[at].ports[port].kind == RESIDUAL:
-                copies.append(
-                    run.layers[at].buffer.residual(tensor, self._least_values(tensor), False)
-                )
-            else:
-                streamed[at].append((port, self._least_values(tensor)))
-        return list(map(tuple, streamed)), self.buffer.price(copies)
+    def _least_traffic(self) -> tuple[list[PortTraffic], tuple[float, float]]:
+        """Returns what is known of each layer's ports, and the price of the sure copies."""
+        run, resident, traffic = self.run, self._surely_resident, []
+        copies = [y for x in run.internal - self.resident for y in self._drains(x)]
+        prices = []
+        for at, (tile, numbers) in enumerate(zip(self.tiles, run.numbers, strict=True)):
+            layer, streamed = tile.layer, []
+            for port, tensor in enumerate(numbers):
+                is_outside = tensor not in resident and tensor not in run.internal
+                if is_outside and run.users[tensor][0] == (at, port):
+                    values = self._least_values(tensor)
+                    if port > layer.output:
+                        copies.append(layer.buffer.residual(tensor, values, False))
+                    else:
+                        streamed.append((port, values))
+                elif port > layer.output:
+                    places = (True,) if tensor in resident else (True, False)
+                    reads = ([layer.buffer.residual(tensor, tile.total(port), x)] for x in places)
+                    each = zip(*map(self.buffer.price, reads), strict=True)
+                    prices.append(tuple(map(min, each)))
+            if layer.has_bias and (output := numbers[layer.output]) in resident:
+                copies.append(layer.buffer.fill(output, OUT, tile.total(layer.output)))
+            held = tuple(x for x in range(layer.output + 1) if numbers[x] in resident)
+            traffic.append(PortTraffic(tuple(streamed), held))
+        energy, cycles = map(sum, zip(self.buffer.price(copies), *prices, strict=True))
+        return traffic, (energy, cycles)
 
     def _drains(self, tensor: int) -> list[TensorCopy]:
         is_needed = self.run.tensors[tensor].is_needed
@@ -169,6 +183,9 @@ class _Layer(RunProblem):
                     for (prices, count), own in zip(way.parts, extents, strict=True)
                 )
                 yield ScheduleStep(parts, tuple(copies), way=number)
+        if len(tile.cuts) < self.space.limits.lone_loops:
+            alone = self.space.problem(_Looping, self.run, self.tiles, self.resident, self.bits)
+            yield ScheduleStep((alone,))
 
 
 class _Looping(RunProblem):
@@ -225,8 +242,8 @@ class _Holding(RunProblem):
 
     def _steps(self) -> Iterator[ScheduleStep]:
         run, rooms = self.run, self.optional
-        choices: Iterable[Sequence[int]] = _subsets(list(rooms), len(rooms))
-        if len(rooms) > MAX_OPTIONAL:
+        choices: Iterable[Sequence[int]] = subsets(list(rooms), len(rooms))
+        if len(rooms) > self.space.limits.loop_tensors:
             ranked = sorted(rooms, key=lambda x: (-self._saved(x) / rooms[x], rooms[x]))
             choices = (ranked[:count] for count in range(len(rooms) + 1))
         for chosen in choices:
@@ -256,7 +273,7 @@ class _Body(RunProblem):
 
     def _steps(self) -> Iterator[ScheduleStep]:
         run, count = self.run, len(self.tiles)
-        longest = MAX_NESTED if len(self.tiles[0].cuts) < self.space.depth else 1
+        longest = self.space.limits.sharing(len(self.tiles[0].cuts))
         spans = {
             x: (run.users[x][0], run.users[x][-1][0]) for x in sorted(run.internal - self.resident)
         }
@@ -279,6 +296,10 @@ class _Network(RunProblem):
 
     is_sequence = True
 
+    @property
+    def _surely_resident(self) -> _Tensors:
+        return frozenset()
+
     def _drains(self, tensor: int) -> list[TensorCopy]:
         return []  # A layer may write the tensor out as it works, which takes no time of its own.
 
@@ -288,7 +309,7 @@ class _Network(RunProblem):
         states[0][none, none], states[count][none, none], numbered = 0, -1, 1
         for first in range(count):
             for (kept, unsaved), source in states[first].items():
-                for end in range(first + 1, min(first + self.space.sharing, count) + 1):
+                for end in range(first + 1, min(first + self.space.limits.sharing(0), count) + 1):
                     for step, after in self._stages(first, end, kept, unsaved):
                         target = states[end].setdefault(after, numbered)
                         numbered += target == numbered
@@ -310,7 +331,7 @@ class _Network(RunProblem):
             and self._size(x) * run.tensors[x].width <= self.bits
         ]
         passing = kept.difference(tensors)
-        for staying in _subsets(free, self.space.whole - len(passing)):
+        for staying in subsets(free, self.space.limits.whole_tensors - len(passing)):
             written = unsaved.union(x for x in staying if tensors.index(x) in part.produced)
             copies = [
                 part.moved(tensors.index(x), self._size(x), is_filled=True)._replace(tensor=x)
@@ -333,20 +354,11 @@ class _Network(RunProblem):
         return self.tiles[at].volumes[port]
 
 
-def _subsets(items: Sequence[_Item], most: int) -> Iterator[tuple[_Item, ...]]:
-    return chain.from_iterable(
-        combinations(items, size) for size in range(min(most, len(items)) + 1)
-    )
-
-
 class ScheduleSpace:
-    """The schedules of a network, with fusion or without. Equal subproblems are one object."""
+    """The schedules of a network that are within some limits. Equal subproblems are one object."""
 
-    def __init__(self, run: LayerRun, fuses: bool) -> None:
-        self.buffer = run.layers[0].buffer
-        fuses &= self.buffer.is_present
-        self.sharing, self.depth = (MAX_SHARING, MAX_DEPTH) if fuses else (1, 0)
-        self.whole = MAX_WHOLE if fuses else 0
+    def __init__(self, run: LayerRun, limits: FusionLimits) -> None:
+        self.buffer, self.limits = run.layers[0].buffer, limits
         self._problems: dict[object, Any] = {}
         tiles = tuple(x.whole for x in run.layers)
         self.root: RunProblem = _Network(self, run, tiles, frozenset(), self.buffer.bits)

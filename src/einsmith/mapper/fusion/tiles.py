@@ -1,8 +1,8 @@
 """Prices tiles of a layer with the one-layer search, and bounds those that it has not searched.
 
 A bound rests on two facts. Smaller tiles are one way to run larger ones, so they cost no less. And
-a tile costs at least its *floor*, its cost if the outermost memories were free, plus moving each of
-its operands once.
+a tile costs at least a *floor*, its cost with endless room and with operands that are there already
+or free to fetch, plus moving each of those once.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,10 +11,11 @@ from math import inf, prod
 from typing import NamedTuple, TypeAlias
 
 from einsmith.integers import ceil_div
+from einsmith.mapper.accelerator.architecture import Memory
 from einsmith.mapper.accelerator.nest import Dataspace, MappedNest
 from einsmith.mapper.accelerator.search import FoundMapping
 from einsmith.mapper.accelerator.task import Task
-from einsmith.mapper.fusion.buffer import FusionBuffer, Roles
+from einsmith.mapper.fusion.buffer import FusionBuffer, Roles, StreamingCost
 
 Extents: TypeAlias = tuple[int, ...]  # They are a tile's, for each of `TilePrices.indices`.
 
@@ -31,6 +32,11 @@ class TileQuery(NamedTuple):
     extents: Extents
     resident: Roles | None  # None asks for the floor.
     bits: float
+    is_relaxed: bool = False  # If so, the outermost memory's constraints are lifted.
+
+    @property
+    def family(self) -> tuple[Roles | None, bool]:
+        return self.resident, self.is_relaxed
 
 
 class PricedMapping(NamedTuple):
@@ -54,8 +60,10 @@ class TilePrices:
         compute, meshes = whole.architecture.compute, whole.architecture.fanouts.values()
         steps = whole.nest.macs / prod(x.mesh for x in meshes)
         self._work = whole.nest.macs * compute.mac_pj, steps * compute.cycles
+        outermost = whole.architecture.memories[0]
+        self._takes_any_loops = _takes_any_loops(outermost), _takes_any_loops(_relaxed(outermost))
         self.version = self.floor_version = 0  # They count all searches, and those of floors.
-        self._fronts: dict[Roles | None, dict[TileQuery, list[PricedMapping]]] = {}
+        self._fronts: dict[object, dict[TileQuery, list[PricedMapping]]] = {}
         self._partial: set[TileQuery] = set()
         self._nests: dict[Extents, MappedNest] = {}
         self._volumes: dict[Extents, tuple[float, ...]] = {}
@@ -99,22 +107,22 @@ class TilePrices:
         return TileQuery(extents, resident, bits if self.buffer.matters(resident) else inf)
 
     def floor_queries(self, extents: Extents) -> list[TileQuery]:
-        """Returns the floor; and then, if that bounds all others, the tile that streams least."""
-        buffer = self.buffer
-        fused = [TileQuery(extents, buffer.roles, inf)] * (
-            buffer.is_present and buffer.roles == buffer.certain
-        )
-        return [TileQuery(extents, None, inf), *fused]
+        """Returns the floor, and then the tiles that stream least."""
+        is_relaxed = not self._takes_any_loops[False]
+        return [TileQuery(extents, x, inf, is_relaxed) for x in (None, *self.buffer.residences)]
 
     def is_searched(self, query: TileQuery) -> bool:
-        return query in self._fronts.get(query.resident, ())
+        return query in self._fronts.get(query.family, ())
 
     def task(self, query: TileQuery) -> Task:
-        whole, (extents, resident, bits) = self.whole, query
+        whole, (extents, resident, bits, is_relaxed) = self.whole, query
         if resident is None:
             architecture = self.buffer.floor(whole.architecture)
         else:
             architecture = self.buffer.holding(whole.architecture, resident, bits)
+        if is_relaxed:
+            levels = _relaxed(architecture.memories[0]), *architecture.levels[1:]
+            architecture = replace(architecture, levels=levels)
         nest, visits = self.nest(extents), self.visits(extents)
         if visits > 1 and whole.is_factorflow:  # Its rules cannot tell a first visit from the rest.
             nest, visits = replace(nest, bias=True), 1
@@ -128,7 +136,7 @@ class TilePrices:
             memory = task.architecture.memories[at]
             bits = task.footprint(memory, task.extents(loops[at:])) * memory.word
             priced.append(PricedMapping(turns * cost.energy, turns * cost.latency, bits, found))
-        self._fronts.setdefault(query.resident, {})[query] = priced
+        self._fronts.setdefault(query.family, {})[query] = priced
         self._partial |= set() if is_whole else {query}
         self.version += 1
         if query in self.floor_queries(query.extents):
@@ -137,47 +145,58 @@ class TilePrices:
 
     def best(self, query: TileQuery, weights: CostWeights) -> PricedMapping | None:
         """Returns the best mapping that is known to suit a query."""
-        fronts = self._fronts.get(query.resident, {}).items()
+        fronts = self._fronts.get(query.family, {}).items()
         known = (x for y, front in fronts if y.extents == query.extents for x in front)
         fitting = (x for x in known if x.bits <= query.bits)
         return min(fitting, key=lambda x: weights.of(x.energy, x.cycles), default=None)
 
     def bound(self, query: TileQuery, weights: CostWeights) -> float:
         """Bounds a query's cost by the searches of larger tiles, or with more room."""
+        # Unless the outermost memory takes any loops, small tiles may do what a large one cannot.
+        is_free = self._takes_any_loops[query.is_relaxed]
         bound = 0.0
-        for other, front in self._fronts.get(query.resident, {}).items():
-            if (
-                other.bits >= query.bits
-                and other not in self._partial
-                and all(
-                    large % small == 0 or large == size
-                    for large, small, size in zip(
-                        other.extents, query.extents, self.sizes, strict=True
-                    )
-                )
-            ):
+        for other, front in self._fronts.get(query.family, {}).items():
+            if other.bits < query.bits or other in self._partial:
+                continue
+            if other.extents == query.extents or (is_free and self._is_made_of(other, query)):
                 least = min((weights.of(x.energy, x.cycles) for x in front), default=inf)
                 bound = max(bound, least)
         return bound
 
+    def _is_made_of(self, large: TileQuery, small: TileQuery) -> bool:
+        extents = zip(large.extents, small.extents, self.sizes, strict=True)
+        return all(x % y == 0 or x == whole for x, y, whole in extents)
+
     def floors(self, extents: Extents, weights: CostWeights) -> tuple[float, ...]:
         """Bounds each of `floor_queries`, by these weights and then by energy."""
         if (extents, weights) not in self._floors:
-            queries = self.floor_queries(extents)
-            bounds = (self.bound(x, y) for x in queries for y in (weights, CostWeights(1, 0)))
-            free, free_energy, *fused = bounds
-            free, free_energy = max(free, weights.of(*self._work)), max(free_energy, self._work[0])
-            self._floors[extents, weights] = (free, free_energy, *(fused or (0, 0)))
+            pairs = (weights, weights.of(*self._work)), (CostWeights(1, 0), self._work[0])
+            self._floors[extents, weights] = tuple(
+                max(self.bound(query, own), least)
+                for query in self.floor_queries(extents)
+                for own, least in pairs
+            )
         return self._floors[extents, weights]
 
 
-def least_cost(floors: Sequence[float], streaming: Sequence[float], weights: CostWeights) -> float:
+def least_cost(floors: Sequence[float], streaming: StreamingCost, weights: CostWeights) -> float:
     """Adds the energy of streaming to floors. Its cycles may overlap theirs."""
-    (free, free_energy, fused, fused_energy), (energy, fusible_energy, cycles) = floors, streaming
-    return max(
-        max(free, weights.of(free_energy, cycles)) + weights.energy * energy,
-        max(fused, weights.of(fused_energy, cycles)) + weights.energy * fusible_energy,
-    )
+    (per_pj, per_cycle), (energies, cycles) = weights, streaming
+    free, *resident = [
+        max(floor, per_pj * energy + per_cycle * cycles) + per_pj * more
+        for floor, energy, more in zip(floors[::2], floors[1::2], energies, strict=True)
+    ]
+    return max(free, min(resident, default=0))
+
+
+def _takes_any_loops(memory: Memory) -> bool:
+    return not (memory.order or memory.fixed or memory.least or memory.most)
+
+
+def _relaxed(memory: Memory) -> Memory:
+    """Lifts a memory's constraints, but for the fixed factors on which inner ones depend."""
+    demanded = {x: n for x, n in memory.fixed.items() if n > 1}
+    return replace(memory, order=(), fixed=demanded, least={}, most={})
 
 
 def _demands(task: Task) -> list[list[tuple[str, int]]]:
