@@ -368,7 +368,8 @@ def test_two_products_fuse_as_accelforge_fuses_them():
 def test_a_lone_layer_holds_one_operand_as_accelforge_does():
     sizes = {"i": 2048, "j": 1024, "d": 96, "e": 96}
     result = es.map(CHAIN, sizes, levels_of(8192), objective="energy", fuse=True)
-    assert result.lower_bound <= result.energy_pj <= 1_400_196_296 < result.unfused["energy_pj"]
+    assert (result.lower_bound, result.energy_pj) == pytest.approx((1400.196e6,) * 2)
+    assert result.unfused["energy_pj"] > 1406e6
 
 
 @pytest.mark.parametrize(
