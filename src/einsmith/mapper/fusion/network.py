@@ -22,6 +22,7 @@ _APART = FusionLimits(layers=(), whole_tensors=0)
 # These are quick to search, and give the full search a good schedule to beat.
 _NARROW = (FusionLimits(layers=()), FusionLimits(layers=(4,)))
 _NARROW_EFFORT, _NARROW_TOLERANCE = 250, 0.003
+_FEW_LAYERS = 4  # So short a network needs no such start.
 # After a proof that took fewer searches, so much more effort goes to loops around single layers.
 QUICK_SEARCHES = 100
 
@@ -63,7 +64,7 @@ def fuse(
         raise ValueError(next(failures))
     limits = FusionLimits() if buffer.is_present else _APART
     root, start_from = ScheduleSpace(run, limits).root, unfused.schedule
-    for narrow in _NARROW if buffer.is_present and len(layers) > 4 else ():
+    for narrow in _NARROW if buffer.is_present and len(layers) > _FEW_LAYERS else ():
         search = NetworkSearch(ScheduleSpace(run, narrow).root, searcher, start_from)
         start_from = search.run(_NARROW_EFFORT, _NARROW_TOLERANCE).schedule or start_from
     best = NetworkSearch(root, searcher, start_from).run()
@@ -71,7 +72,7 @@ def fuse(
         for loops in (1, 2):
             wider = ScheduleSpace(run, limits._replace(lone_loops=loops)).root
             better = NetworkSearch(wider, searcher, best.schedule).run(QUICK_SEARCHES / loops)
-            best = replace(best, schedule=better.schedule, bound=min(best.bound, better.value))
+            best = replace(best, schedule=better.schedule)
 
     reporter = ScheduleReporter(network, ways, tensors, root, goal.objective)
     numbers, unit = range(len(tensors)), JOULES if goal.objective is Objective.EDP else 1
@@ -79,11 +80,12 @@ def fuse(
     totals = reporter.totals(stages)
     before = reporter.costs(reporter.totals(stages_of(unfused.schedule, 0, numbers)))
     covered = {"buffer": buffer.memory.name} | limits._asdict() | {"layers": list(limits.layers)}
+    reached = (totals.edp, totals.energy_pj, totals.latency_cycles)[goal.objective]
     totals = replace(
         totals,
         seconds=perf_counter() - start,
         searches=searcher.searches,
-        lower_bound=best.bound * unit,
+        lower_bound=reached if best.is_optimal else best.bound * unit,
         optimal=best.is_optimal,
         layers=[replace(x, optimal=best.is_optimal) for x in totals.layers],
         notes=_notes(flow, buffer) + ["The search reached its memory limit."] * best.is_full,

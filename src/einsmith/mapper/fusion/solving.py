@@ -64,7 +64,6 @@ class TileSearcher:
 @dataclass(frozen=True)
 class NetworkOutcome:
     schedule: FusedSchedule | None
-    value: float
     bound: float
     is_optimal: bool
     is_full: bool  # If so, it stopped for want of memory.
@@ -98,7 +97,7 @@ class NetworkSearch:
         value, bound = self._value(self._best), self._bound()
         is_optimal = value <= bound * (1 + _PROVED)
         bound, is_full = (value, False) if is_optimal else (bound, self._size >= MAX_SUBPROBLEMS)
-        return NetworkOutcome(self._best, value, bound, is_optimal, is_full)
+        return NetworkOutcome(self._best, bound, is_optimal, is_full)
 
     @property
     def _size(self) -> int:
