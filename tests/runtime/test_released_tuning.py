@@ -35,5 +35,6 @@ def test_an_entry_of_each_family_selects_its_schedule(tmp_path):
         step = explained["steps"][0]
         assert explained["tuned_steps"] == 1, entry["arguments"]
         assert step["kernel"] == RENAMED.get(entry["kernel"], entry["kernel"])
-        assert step.get("tile") == entry["tile"]
+        # An entry does not store a GEMM's tile, which follows from the blocks.
+        assert step["kernel"] == "gemm" or step.get("tile") == entry["tile"]
         assert step.get("vectors_along") == entry["vectors_along"]
