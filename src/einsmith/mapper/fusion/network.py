@@ -80,6 +80,10 @@ def fuse(
     totals = reporter.totals(stages)
     before = reporter.costs(reporter.totals(stages_of(unfused.schedule, 0, numbers)))
     covered = {"buffer": buffer.memory.name} | limits._asdict() | {"layers": list(limits.layers)}
+    space = {
+        "remainders": searcher.has_remainders,
+        "fusion": covered if buffer.is_present else None,
+    }
     reached = (totals.edp, totals.energy_pj, totals.latency_cycles)[goal.objective]
     totals = replace(
         totals,
@@ -89,7 +93,7 @@ def fuse(
         optimal=best.is_optimal,
         layers=[replace(x, optimal=best.is_optimal) for x in totals.layers],
         notes=_notes(flow, buffer) + ["The search reached its memory limit."] * best.is_full,
-        space=totals.space | {"fusion": covered if buffer.is_present else None},
+        space=totals.space | space,
     )
     return FusedResult(
         **vars(totals),

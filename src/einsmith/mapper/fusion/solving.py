@@ -38,6 +38,7 @@ class TileSearcher:
         self._end = perf_counter() + goal.time_limit
         self.interrupted = interrupted
         self.searches, self.is_exact = 0, True
+        self.has_remainders = True  # It is False once any search has left some out.
         self.errors: dict[tuple[TilePrices, TileQuery], ValueError] = {}
 
     @property
@@ -55,6 +56,8 @@ class TileSearcher:
             if isinstance(outcome, SearchOutcome):
                 prices.record(query, outcome.found, outcome.is_optimal)
                 self.is_exact &= outcome.is_optimal
+                searched = outcome.found[0].task
+                self.has_remainders &= searched.remainders and not searched.has_few_factors
             else:
                 prices.record(query, (), isinstance(outcome, NoMapping))
                 self.is_exact &= isinstance(outcome, NoMapping)
