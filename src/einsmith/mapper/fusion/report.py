@@ -18,7 +18,7 @@ def _lines(stages: Sequence[Facts], indent: str) -> Iterator[str]:
         for tile in stage.get("tiles", ()):
             runs, sizes = f"{tile['runs']:,} x " * (tile["runs"] > 1), tile["dimensions"]
             mapping = report.mapping_line(tile["mapping"])
-            yield f"{indent}{stage['layer']}: {runs}{report.sizes_text(sizes)} as {mapping}"
+            yield f"{indent}{tile['name']}: {runs}{report.sizes_text(sizes)} as {mapping}"
         if cuts := stage.get("cuts"):
             steps = zip(cuts[1:], cuts, strict=False)
             lags = [f"{x['layer']} by {x['lag']}" for x, y in steps if x["lag"] != y["lag"]]

@@ -188,16 +188,11 @@ class ScheduleReporter:
             ],
         }
         if stage.tiles:
-            return (
-                {"layer": self._name(stage.layers[0])}
-                | facts
-                | {
-                    "tiles": [
-                        {"runs": x.count, "dimensions": x.dimensions, "mapping": x.mapping}
-                        for x in self._layers(stage)
-                    ]
-                }
-            )
+            tiles = [
+                {"name": x.name, "runs": x.count, "dimensions": x.dimensions, "mapping": x.mapping}
+                for x in self._layers(stage)
+            ]
+            return {"layer": self._name(stage.layers[0])} | facts | {"tiles": tiles}
         cuts = [
             {"layer": self._name(at), "index": x.name, "tile": x.tile, "of": x.top, "lag": x.lag}
             for at, x in zip(stage.layers, stage.cuts, strict=True)

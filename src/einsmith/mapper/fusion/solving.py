@@ -21,7 +21,7 @@ from einsmith.mapper.solving import Goal, SearchOutcome, solve
 
 # With no time limit, the search ends after so much effort if it is within this gap of its bound.
 # A tile's search counts as 1, and so do `_STEPS` steps between tiles, or `_SUBPROBLEMS` new ones.
-EFFORTS = ((700, 0.01), (1500, 0.02), (3000, inf))
+EFFORTS = ((250, 0.001), (700, 0.01), (1500, 0.02), (3000, inf))
 _STEPS, _SUBPROBLEMS = 400, 100
 MAX_SUBPROBLEMS = 180_000  # They take about 4 KB each.
 _TOLERANCES = (0.1, 0.03, 0.015, 0.007, 0.003, 0.001, EQUAL)
