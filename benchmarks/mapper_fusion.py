@@ -1,7 +1,7 @@
 """Times fusion on ONNX models, and compares it with AccelForge on chains of layers.
 
 python benchmarks/mapper_fusion.py networks FOLDER --arch eyeriss,simba
-python benchmarks/mapper_fusion.py chains --accelforge PYTHON
+python benchmarks/mapper_fusion.py chains PYTHON --seed 41
 
 `mapper_networks.py` makes the FOLDER. PYTHON is an interpreter that has AccelForge. Times are CPU
 seconds on one thread, without imports.
