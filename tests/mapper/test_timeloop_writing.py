@@ -66,6 +66,14 @@ def test_timeloop_finds_the_same_energy(problem, sizes, arch, options, tmp_path)
     assert each_fj * computes / 1000 == pytest.approx(result.energy_pj, rel=1e-4)
 
 
+@pytest.mark.parametrize(("dilation", "noted"), [(1, []), (2, ["RF"])])
+def test_a_tile_with_gaps_gets_a_note(dilation, noted, mesh, tmp_path):
+    sizes = {"c": 1, "m": 1, "p": 8, "q": 1, "r": 3, "s": 1, "rdilation": dilation}
+    mapping = {"DRAM": "N8", "RF": "K3"}
+    result = es.map("conv", sizes, mesh, mapping=mapping, timeloop=tmp_path / "out.yaml")
+    assert [x.partition(":")[0] for x in result.notes if "skips" in x] == noted
+
+
 def test_short_tiles_have_residual_factors(mesh, tmp_path):
     mapping = {"DRAM": "M3 K2", "PE_Y": "M4", "RF": "M2 K3"}
     path = tmp_path / "out.yaml"

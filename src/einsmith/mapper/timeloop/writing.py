@@ -118,6 +118,11 @@ def _differences(found: FoundMapping) -> Iterator[str]:
         yield "Timeloop's outputs start from zero, and these start from stored values."
     if task.extents(found.loops) != task.nest.sizes:
         yield "Timeloop counts short tiles in another way; see --no-remainders."
+    for name in dict.fromkeys(_keepers_of_gaps(found)):
+        yield (
+            f"{name}: Timeloop's tiles also hold the values that a stride or a dilation skips, so "
+            "they need more room, and may be fetched more or less often."
+        )
     for fanout in architecture.fanouts.values():
         for key in (x for x in ("hop_pj", "power_gating") if getattr(fanout, x)):
             yield f"{fanout.name}: `{key}` is left out of Timeloop's file."
@@ -125,6 +130,17 @@ def _differences(found: FoundMapping) -> Iterator[str]:
             yield f"{fanout.name}: without reduction, Timeloop charges a read for adding each sum."
     if architecture.compute.cycles != 1:
         yield f"{architecture.compute.name}: `cycles` is left out of Timeloop's file."
+
+
+def _keepers_of_gaps(found: FoundMapping) -> Iterator[str]:
+    """Yields each memory whose tile of a window is less than the interval that bounds it."""
+    task = found.task
+    for _, operand, parent, _ in task.streams:
+        tile = task.extents(found.loops[parent:])
+        for window in operand.windows:
+            reach = sum((tile[x] - 1) * step for x, step in zip(*window, strict=True))
+            if window.span(tile) <= reach:
+                yield task.architecture.levels[parent].name
 
 
 def _one_axis_each(task: Task, loops: _Loops, notes: list[str]) -> Iterator[StorageLevel]:
