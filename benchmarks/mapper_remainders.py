@@ -15,6 +15,13 @@ from einsmith.mapper.accelerator import tables
 from einsmith.mapper.accelerator.nest import divisors
 
 ARCHITECTURES = ("eyeriss", "gemmini", "simba", "tpu")
+UNCONSTRAINED = [
+    {"name": "DRAM", "type": "memory", "read_pj": 64, "write_pj": 64, "read_bw": 4},
+    {"name": "Buffer", "type": "memory", "size": 1024, "read_pj": 2, "write_pj": 2},
+    {"name": "Array", "type": "fanout", "mesh": 16},
+    {"name": "Registers", "type": "memory", "size": 64, "read_pj": 0.15, "write_pj": 0.15},
+    {"name": "MAC", "type": "compute", "mac_pj": 0.25},
+]
 SECONDS = 2  # A search of every tile size may stop here, short of its proof.
 
 
@@ -53,6 +60,12 @@ def main(count: int = 48, seed: int = 0) -> None:
         ratios = [ratio for row in rows if (ratio := row[name])]
         spread = f"{min(ratios):.3f} to {max(ratios):.3f}, in {len(ratios)} problems"
         print(f"EDP {name}, over the default's: {geometric_mean(ratios):.3f}, {spread}")
+    for size in (32, 64, 128):
+        problem = "gemm", dict.fromkeys("mkn", size), UNCONSTRAINED
+        with patch.object(tables, "tile_sizes", every_size):
+            widest = es.map(*problem)
+        ratio = widest.edp / es.map(*problem).edp
+        print(f"EDP with every tile size, for a cube of {size} with no constraints: {ratio:.3f}")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def test_the_best_bypasses_are_found_and_can_be_given_back():
     assert result.edp < by_hand["in", "w", "out"]
     assert es.map(*GEMM, arch, mapping=result.mapping).counts == result.counts
     assert result.space == {"remainders": True, "bypasses": ["Local"]}
-    assert "remainder tiles, any bypass allowed at Local, and no fusion" in words(result)
+    assert "the remainder sizes tried, any bypass allowed at Local, and no" in words(result)
 
 
 @pytest.mark.parametrize("local", ["K5 Keeps W, out", {"keeps": ["w", "out"], "K": 5}])
@@ -81,6 +81,7 @@ def test_the_proof_names_its_space():
     )
     assert "divide the extents tried" in words(es.map(*GEMM, pad=True))
     assert not es.map(*GEMM, remainders=False).space["remainders"]
+    assert "proved best for its layer" in words(es.map("bert", sweep={"DRAM.read_bw": [4]}))
 
 
 @pytest.mark.parametrize(("limit", "rows"), [(3, 1), (16, 6)])
@@ -146,6 +147,9 @@ def test_a_models_own_bits(tmp_path):
     assert widths("eyeriss", bits="model") == [[16, 4, 16], [8, 8, 32], [16, 2, 16]]
     assert widths(levels(Buffer={"size": "1KiB"})) == widths("eyeriss", bits="model")
     assert widths("eyeriss", bits={"out": 24}) == [[16, 4, 24], [8, 8, 24], [16, 2, 24]]
+    swept = es.map(tmp_path / "net.onnx", sweep={"GlobalBuffer.size": [131072, "128KiB"]})
+    assert len({x.result.edp for x in swept.designs}) == 1
+    assert "the model's own widths" in words(swept)
 
 
 def test_energy_and_area_follow_a_size():

@@ -52,7 +52,7 @@ def map_command(
         bool, typer.Option("--fuse", help="Fuse layers, to keep what is between them on chip.")
     ] = False,
     bits: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(help="The operands' widths, as in in=8,w=4,out=32; or 16; or model."),
     ] = None,
     remainders: Annotated[bool, typer.Option(help="Let a dimension's last tile be short.")] = True,
@@ -108,7 +108,7 @@ def map_command(
             sweep=_sweeps(sweep) if sweep else None,
             which=which,
             fuse=fuse,
-            bits=bits,
+            bits=",".join(bits) if bits else None,
             remainders=remainders,
             max_area=max_area,
             timeloop=timeloop,

@@ -13,9 +13,7 @@ from typing import Any
 from einsmith.files import errors_in
 from einsmith.frontends.documents import check_known, unknown
 from einsmith.mapper.accelerator import binding, technology
-from einsmith.mapper.accelerator.architecture import (
-    Architecture,
-)
+from einsmith.mapper.accelerator.architecture import Architecture
 from einsmith.mapper.accelerator.mappings import LoopsByName
 from einsmith.mapper.accelerator.nest import prime_powers
 from einsmith.mapper.accelerator.search import FoundMapping, Objective
@@ -110,8 +108,7 @@ def map(
         raise ValueError(
             ("no design is small enough; of the first, " if designs[1:] else "") + too_large[0]
         )
-    widths = OperandBits(bits, network)
-
+    widths = OperandBits(bits, network, (x.usual for x in designs))
     chosen = _chosen_names({} if bind is None else bind, network, design)
 
     def task_for(layer: NetworkLayer, design: Design) -> Task:
@@ -120,7 +117,7 @@ def map(
         architecture = design.for_convolutions if is_convolution else design.usual
         with errors_in(layer.name):
             nest = binding.bind(statement, sizes, architecture, chosen, has_bias, layer.weights)
-        own = widths.of(layer, nest, architecture)
+        own = widths.of(layer, nest)
         return Task(architecture, nest, is_factorflow, bool(free_drains), own, has_remainders)
 
     if goal.mapping is not None:
@@ -146,7 +143,8 @@ def map(
         solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in first_tasks}))
         outcomes = dict(zip(distinct, solved, strict=True))
         found = (_collect(network, cuts, x, outcomes, goal, is_single, best) for x in tasks if x)
-    notes = [*network.notes, *design.usual.notes, *_stray_names(network, design, chosen)]
+    notes = [*network.notes, *design.usual.notes, *widths.notes]
+    notes += _stray_names(network, design, chosen)
     results = [
         DesignResult(
             dict(x.settings), *((None, excess) if excess else next(found)), finite_area(x.usual)

@@ -1,7 +1,7 @@
 """Interprets the argument `bits`, and finds the widths that a model gives its own tensors."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -53,27 +53,32 @@ def parse_bits(given: Any) -> dict[str, int]:
 
 
 class OperandBits:
-    """Gives each layer's operands their widths: those asked for, or else a model's own."""
+    """Gives each layer's operands their widths: those asked for, or else a model's own.
 
-    def __init__(self, given: Any, network: LayerList) -> None:
+    Unasked, only a size in bytes calls for a model's. All designs then have them, so they compare.
+    """
+
+    def __init__(self, given: Any, network: LayerList, designs: Iterable[Architecture]) -> None:
+        is_model = isinstance(network.source, Graph)
         self._asked = None if given is None else parse_bits(given)
-        if self._asked == {} and not isinstance(network.source, Graph):
+        if self._asked == {} and not is_model:
             raise ValueError("only an ONNX model has bits of its own; write in=8,w=4,out=32")
+        self.notes: list[str] = []
+        sizes = (memory.size for x in designs for memory in x.memories.values())
+        if given is None and is_model and any(isinstance(x, Bytes) for x in sizes):
+            self._asked = {}
+            self.notes = ["A size is in bytes, so values have the model's own widths; see --bits."]
 
-    def of(
-        self, layer: NetworkLayer, nest: MappedNest, architecture: Architecture
-    ) -> tuple[int, ...] | None:
-        """Returns the bits of in, w and out. Unasked, only a size in bytes calls for a model's."""
-        node = layer.origin if isinstance(layer.origin, Node) else None
-        is_in_bytes = any(isinstance(x.size, Bytes) for x in architecture.memories.values())
-        if self._asked is None and not (node and is_in_bytes):
+    def of(self, layer: NetworkLayer, nest: MappedNest) -> tuple[int, ...] | None:
+        """Returns the bits of in, w and out."""
+        if self._asked is None:
             return None
-        own = [DEFAULT_WORD_BITS] * 3
-        if node and isinstance(node.operator, Contraction):
+        node, own = layer.origin, [DEFAULT_WORD_BITS] * 3
+        if isinstance(node, Node) and isinstance(node.operator, Contraction):
             factors = sorted(layer.statement.factors, key=lambda x: x.tensor == nest.weights)
             tensors, stored = (
                 (factors[0], factors[-1], layer.statement.output),
                 node.operator.stored_bits,
             )
             own = [stored.get(x.tensor, bits_of(x.dtype)) for x in tensors]
-        return tuple((self._asked or {}).get(x, n) for x, n in zip(OPERANDS, own, strict=True))
+        return tuple(self._asked.get(x, n) for x, n in zip(OPERANDS, own, strict=True))

@@ -97,7 +97,7 @@ def traffic(facts: Facts) -> str:
 
 def space_text(facts: Facts) -> str:
     """Says which mappings a proof or a bound covers."""
-    tiles = "dividing or remainder tiles" if facts["space"]["remainders"] else "dividing tiles"
+    tiles = "dividing tiles" + " or the remainder sizes tried" * facts["space"]["remainders"]
     if facts.get("layers", [facts])[0]["tried"]:
         tiles = "tiles that divide the extents tried"
     free = ", ".join(facts["space"]["bypasses"])
@@ -110,7 +110,7 @@ def space_text(facts: Facts) -> str:
             "tensors for a loop to hold, and up to {whole_tensors} whole tensors on chip"
         ).format_map(own)
         if facts["space"]["remainders"]:
-            tiles = "dividing tiles, or remainders along dimensions that no shared loop cuts"
+            tiles += " along dimensions that no shared loop cuts"
     return f"among those with {tiles}, {bypasses}, and {fusion}"
 
 
@@ -224,8 +224,7 @@ def of_sweep(facts: Facts) -> str:
         narrowest = min(
             searched, key=lambda x: (x["space"]["remainders"], len(x["space"]["bypasses"]))
         )
-        took = fill(
-            f"{took} Each mapping is proved best, unless it is marked, {space_text(narrowest)}.",
-            100,
-        )
+        scope = " for its layer" * ("layers" in narrowest and "groups" not in narrowest)
+        proof = f"Each mapping is proved best{scope}, unless it is marked, {space_text(narrowest)}."
+        took = fill(f"{took} {proof}", 100)
     return joined(facts, heading(facts), columns(rows, [len(rows[0]) - 1]), took)
