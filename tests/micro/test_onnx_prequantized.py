@@ -203,7 +203,7 @@ def test_every_obstacle_is_listed(tmp_path):
 def test_its_scales_are_its_own(tmp_path):
     path, _ = quantized(tmp_path, LAYERS["sigmoid"], 0)
     done = invoke("quantize", path, "--bits", 16, "-o", tmp_path / "c", status=2)
-    assert "has its own 8-bit scales" in done.stderr
+    assert "has its own scales" in done.stderr
 
 
 @pytest.mark.parametrize(("form", "most"), [("qoperator", 1), ("qdq", 4)])

@@ -241,7 +241,7 @@ def quantize(
         needless |= {"--clip-tanh": clip_tanh, "--link": bool(linked)}
         needless |= {"--max-loss": max_loss is not None}
         if given := " or ".join(x for x, is_given in needless.items() if is_given):
-            raise ValueError(f"{Path(model)} has its own 8-bit scales, so it takes no {given}")
+            raise ValueError(f"{Path(model)} has its own scales, so it takes no {given}")
         compiled = compile_prequantized(Path(model), graph, options, test, labels, limits, notes)
         return QuantizedModel(*compiled, [], inputs)
     is_onnx = Path(model).suffix.lower() == ".onnx" and not (clip_tanh or linked)
