@@ -16,8 +16,6 @@ import einsmith as es
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
 
-# GCC remarks that the definitions of a shared arena differ in size, which they are meant to.
-WHOLE_PROGRAM = ["-O2", "-flto", "-Wno-lto-type-mismatch"]
 PROJECT = """
 #include <stdio.h>
 #include "large.h"
@@ -59,6 +57,10 @@ def mobile_net(path, side=24):
     return model.save(path, first, convolution(model, x, 5, (1, 1)))
 
 
+def bytes_needed(refusal):
+    return int(re.search(r"needs ([\d,]+)", str(refusal))[1].replace(",", ""))
+
+
 def agrees(model, path, route):
     inputs, folder = hostile_inputs(model, np.random.default_rng(0), 1), path.parent / "c"
     model.export(folder)
@@ -71,7 +73,7 @@ def agrees(model, path, route):
     np.testing.assert_array_equal(found, reference(path, inputs))
 
 
-@pytest.mark.parametrize("flags", [["-O1"], pytest.param(WHOLE_PROGRAM, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", [["-O2", "-flto"], pytest.param(["-O1"], marks=pytest.mark.slow)])
 def test_two_models_share_an_arena_under_the_project_s_own_main(flags, tmp_path):
     rng = np.random.default_rng(0)
     text = "let X = (8, 1) in [-1.0, 1.0] in let W = (8, 8) in [-1.0, 1.0] in W * relu(W * X)"
@@ -144,6 +146,17 @@ def test_plain_loops_meet_a_limit_on_flash(target, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_least_flash_has_one_copy_of_the_rescaling(tmp_path):
+    needs_simulator("cortex-m0")
+    path = mobile_net(tmp_path / "m.tflite", 9)
+    with pytest.raises(ValueError, match="cannot be met") as caught:
+        es.quantize(path, target="cortex-m0", flash=1)
+    small = es.quantize(path, target="cortex-m0", flash=bytes_needed(caught.value))
+    assert "OUT_OF_LINE int32_t rescale" in small.source
+    agrees(small, path, "chip")
+
+
+@pytest.mark.slow
 def test_a_looser_limit_on_ram_is_never_slower(tmp_path):
     path = mobile_net(tmp_path / "m.tflite")
     reports = {x: es.quantize(path, target="cortex-m4", ram=x).report for x in (20_000, 6000, 3000)}
@@ -181,8 +194,7 @@ def test_random_chains_in_the_least_ram(seed, tmp_path):
     options = {"target": [*CHIPS][seed % len(CHIPS)], "in_place": model.pick(0, 0, 1)}
     with pytest.raises(ValueError, match="cannot be met") as caught:
         es.quantize(path, ram=1, **options)
-    least = int(re.search(r"needs ([\d,]+)", str(caught.value))[1].replace(",", ""))
-    agrees(es.quantize(path, ram=least, **options), path, "host")
+    agrees(es.quantize(path, ram=bytes_needed(caught.value), **options), path, "host")
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55", "cortex-m0", "rv32"])

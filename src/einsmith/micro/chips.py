@@ -56,6 +56,7 @@ class CodeOptions(NamedTuple):
     ram: int | None = None  # Speed is given up to stay within it.
     section: str | None = None  # The linker puts the arena there.
     arena: str | None = None  # Models that give their arenas one name share its memory.
+    saves_flash: bool = False  # Rescaling is then a call, where it would be inlined.
 
 
 _CYCLES = {

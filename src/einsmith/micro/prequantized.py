@@ -43,7 +43,7 @@ def compile_prequantized(
     build = kind(schedule(graph, options.chip, notes), options)
     if limits._replace(ram=None).broken_by(build):  # Kernels take more flash than plain loops.
         chip = replace(options.chip, kernels="plain")
-        plain = kind(schedule(graph, chip, []), options._replace(chip=chip))
+        plain = kind(schedule(graph, chip, []), options._replace(chip=chip, saves_flash=True))
         if plain.flash.bytes < build.flash.bytes:
             build = plain
             notes.append("to save flash, the layers run in slower plain loops")
