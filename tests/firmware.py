@@ -20,6 +20,9 @@ DRIVER = jinja2.Template("""
 
 {% for x in inputs + outputs %}
 static model_{{ x }}_t {{ x }}[MODEL_{{ x | upper }}_SIZE];
+/* A macro is compiled only where it is used. */
+const double {{ x }}_format[] = {MODEL_{{ x | upper }}_SCALE, MODEL_{{ x | upper }}_ZERO_POINT};
+const long {{ x }}_shape[MODEL_{{ x | upper }}_RANK] = MODEL_{{ x | upper }}_SHAPE;
 {% endfor %}
 
 int main(void) {

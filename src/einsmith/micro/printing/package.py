@@ -27,7 +27,7 @@ def header_notes(name: str) -> list[str]:
 
 def _scale_literal(scale: float) -> str:
     """Prints a scale as a float, or as a double if a float would lose it."""
-    return f"{scale!r}f" if 1e-37 < scale < 1e38 else repr(scale)
+    return f"{float(scale)}f" if 1e-37 < scale < 1e38 else str(float(scale))
 
 
 def model_header(unit: TranslationUnit) -> str:
