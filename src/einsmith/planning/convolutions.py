@@ -27,6 +27,7 @@ from einsmith.planning.windows import Window, windows_of
 # A rewrite must bring the cost down to these shares, since the model flatters small pieces.
 _WORTH_CHANGING, _WORTH_CHANGING_AGAIN = 0.88, 0.93
 _WORTH_CHANGING_IF_LONG, _LONG_CYCLES = 0.95, 4_000_000  # A long call has large pieces.
+_WORTH_CHANGING_AHEAD = 0.98  # With constants it also has time to plan them.
 _WORTH_LOOKING = 0.8  # Some rewrite must be able to reach this share of the plain cycles.
 _ENOUGH_CHANNELS, _MUCH_PADDING = 32, 0.8
 _TAP_PRODUCTS = 16  # Storing a tap's sum and adding it later takes as long as so many products.
@@ -135,6 +136,7 @@ class RewriteSearch:
     def __init__(self, lowered: Lowered, target: Target) -> None:
         self._tensors, self._target = Tensors(lowered.sizes, lowered.layouts), target
         self.sizes, self.layouts = self._tensors.sizes, self._tensors.layouts
+        self._constants = lowered.workload.constants
         self._room = int(target.traits.slab_bytes)
         self._most_pieces, self._limit = 1, inf
 
@@ -144,18 +146,30 @@ class RewriteSearch:
         borders = borders_of(statement, self.sizes, self.layouts)
         useful = useful_share(borders, self.sizes)
         least_for = self._target.least_cycles(statement, self.sizes, self.layouts)
-        if (least := least_for(useful)) > _WORTH_LOOKING * plain.cycles:
+        looking, worth, again = _WORTH_LOOKING, _WORTH_CHANGING, _WORTH_CHANGING_AGAIN
+        if plain.cycles > _LONG_CYCLES:
+            worth = _WORTH_CHANGING_IF_LONG
+            if self._has_small_constant(statement):
+                looking, worth, again = _WORTH_CHANGING_AHEAD, _WORTH_CHANGING_AHEAD, 1
+        if (least := least_for(useful)) > looking * plain.cycles:
             return plain.statements
-        worth = _WORTH_CHANGING_IF_LONG if plain.cycles > _LONG_CYCLES else _WORTH_CHANGING
         best, self._limit = plain, worth * plain.cycles
         gain = plain.cycles - least
         self._most_pieces = int(min(_MOST_PIECES, _FREE_PIECES + gain / _CYCLES_FOR_A_PIECE))
         for rewrite in self.others(statement, borders, plain.cycles, least_for):
             if rewrite.cycles < self._limit:
-                best, self._limit = rewrite, _WORTH_CHANGING_AGAIN * rewrite.cycles
+                best, self._limit = rewrite, again * rewrite.cycles
             if least > self._limit:
                 break
         return best.statements
+
+    def _has_small_constant(self, statement: Statement) -> bool:
+        """Each piece keeps a packed copy of its taps, which must cost little memory."""
+        most = self._tensors.bytes_of(statement.output)
+        return any(
+            x.tensor in self._constants and self._tensors.bytes_of(x) <= most
+            for x in statement.factors
+        )
 
     def others(
         self,

@@ -24,7 +24,8 @@ class CpuCandidate(Protocol):
 # enough blocks for a number of threads.
 Prospect = tuple[float, Callable[[int], CpuCandidate]]
 
-_WORTH_ESTIMATING = 0.9  # A candidate that cannot gain a tenth does not repay the planning.
+# A candidate that cannot gain a tenth repays no planning, unless that is for a kernel's constants.
+_WORTH_ESTIMATING = 0.9
 _OVER_THE_BOUND = 2  # An estimate is typically this many times its lower bound.
 _FINER = (1, 2, 4, 16)  # Uneven blocks are made again for this many times the threads.
 
@@ -32,7 +33,7 @@ _FINER = (1, 2, 4, 16)  # Uneven blocks are made again for this many times the t
 def choose(view: View, machine: Machine, threads: int, may_split: bool = True) -> CpuSchedule:
     """Returns the cheapest schedule. A view with bounds must suit the direct kernel."""
     prospects = _most_promising_first(view, machine, may_split)
-    best = _best(prospects, machine, threads).schedule(threads)
+    best = _best(view, prospects, machine, threads).schedule(threads)
     for at_best, work_out in prospects:
         if not best.is_even and at_best < best.cycles * threads:
             best = _evened(best, work_out, threads)
@@ -42,7 +43,7 @@ def choose(view: View, machine: Machine, threads: int, may_split: bool = True) -
 def best_cycles(view: View, machine: Machine, threads: int) -> float:
     """Returns the least cycles, summed over all threads, or infinity if no kernel suits."""
     prospects = _most_promising_first(view, machine)
-    return _cycles(_best(prospects, machine, threads)) if prospects else inf
+    return _cycles(_best(view, prospects, machine, threads)) if prospects else inf
 
 
 def all_schedules(view: View, machine: Machine, threads: int) -> list[CpuSchedule]:
@@ -56,11 +57,12 @@ def all_schedules(view: View, machine: Machine, threads: int) -> list[CpuSchedul
     ]
 
 
-def _best(prospects: list[Prospect], machine: Machine, threads: int) -> CpuCandidate:
+def _best(view: View, prospects: list[Prospect], machine: Machine, threads: int) -> CpuCandidate:
     (_, first), *others = prospects
     best = first(busy := _busy(prospects, machine, threads))
+    worth = 1 if any(view.constants) else _WORTH_ESTIMATING
     for at_best, work_out in others:
-        if at_best < _WORTH_ESTIMATING * _cycles(best):
+        if at_best < worth * _cycles(best):
             best = min(best, work_out(busy), key=_cycles)
     return best
 

@@ -83,6 +83,7 @@ class GemmCosts(NamedTuple):
     short_run_cycles: float = 2  # A run shorter than a cache line brings a whole line to L1.
     packing_a_cycles: float = 0.7  # This is added to each vector's load.
     packing_b_cycles: float = 6  # This starts each vector's steps of K.
+    packed_window_cycles: float = 2  # A window's vectors straddle cache lines.
     arranging_cycles: float = 1  # These two are for each vector of a panel of narrow values.
     transposing_cycles: float = 4
     missed_lane_cycles: float = 0.7  # A stored lane waits for a cache line of its own.

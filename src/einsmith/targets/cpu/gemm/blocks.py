@@ -23,6 +23,7 @@ _WIDE_TILE = 3  # The widest tiles have this many vectors.
 _LEAST_MC = 8
 _FINE_ROW_BLOCKS = 16  # A thread that has this many hardly feels one more.
 _FEW_ROWS = 96
+_STREAMING_ROWS = 24  # With so few, reading a packed constant takes as long as multiplying by it.
 _OUTER_PRODUCT_K = 4  # With so short a K, packing B again costs next to nothing.
 _CACHED_STRETCH_BYTES = 8 << 20
 
@@ -191,7 +192,9 @@ def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[
     kc = min(KC_BYTES // g.scalar_bytes, _USUAL_KC) * roles.density
     if _compete(g, A, B, g.k_axes):  # The block must hold a run of each operand.
         kc = int(kc * (_CONTESTED_KC if min(m, n) < _LONG_SIDE else _LONGER))
-    if m <= _FEW_ROWS and is_kept(g, roles.b):
+    if m <= _STREAMING_ROWS and is_kept(g, roles.b):
+        kc, budget = int(kc * _KEPT_KC * _LONGER), budget // 2
+    elif m <= _FEW_ROWS and is_kept(g, roles.b):
         kc *= _KEPT_KC
     elif m <= _FEW_ROWS and g.is_beyond_l2(roles.b):
         # B is used so few times that fetching it is what counts, and that wants long runs.

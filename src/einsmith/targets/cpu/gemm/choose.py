@@ -222,6 +222,7 @@ class GemmCandidate:
         load = self._load_cycles(self._b, lanes) + costs.packing_b_cycles / min(
             self._kc, _PACKED_STEPS
         )
+        load += costs.packed_window_cycles * g.has_windows[self._b]
         packing = 0 if self._keeps_b else g.batches * lanes.total_vectors * self._k * g.parts * load
         store, stages_c = self._store_cycles(lanes)
         is_direct = store <= g.costs.store.masked_cycles and g.view.epilogue == TOTAL
