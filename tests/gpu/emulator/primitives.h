@@ -63,6 +63,7 @@ void wait_for_phase(Barrier *barrier, int parity);
 void tma_load(void *to, const TensorMap *map, const int (&at)[5], Barrier *barrier);
 void wgmma_commit();
 inline void keep_branch() {}
+inline unsigned opaque(unsigned x) { return x; }
 void fence_async_proxy();
 void wgmma_fence();
 inline void fence_operand(float &) {}

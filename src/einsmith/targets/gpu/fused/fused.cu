@@ -39,6 +39,7 @@ static DEVICE void epilogue(const Call &call, const Shape &shape, const Tile &ti
     const bool has_points = thread < 1 << ThreadCodes::BITS;
     Sum totals[RESULTS] = {};
     KEEP_LOOP for (int first = 0; first < POINTS; first += BATCH) {
+        thread = opaque(thread); /* This keeps the tensors' offsets from being hoisted and spilled. */
         const unsigned corner = ThreadCodes::of(thread) | OwnCodes::of(first);
         const unsigned place = ThreadOffsets::of(thread) ^ OwnOffsets::of(first);
         /* A point outside the tile reads what the nearest one inside does. */

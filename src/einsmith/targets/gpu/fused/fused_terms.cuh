@@ -125,18 +125,21 @@ static DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned
     const Sum *a = stage + warp.row * TILE_K, *b = stage + Own::ROWS * TILE_K;
     if constexpr (INSTRUCTION == Instruction::MMA_FLOAT64) {
         KEEP_LOOP for (int k = t; k - t < step.k_count; k += SLICE_K) {
-            const auto read = [&](const Sum *at) {
+            /* The swizzle is linear, so a lane's reads differ from its first in a few fixed bits. */
+            const auto read = [&](const Sum *first, int row, int rows_on, int k_on) {
+                const int flips = offset_in_stage(rows_on, k_on) % TILE_K;
+                const Sum *at = first + (offset_in_stage(row, k) ^ flips) + rows_on * TILE_K;
                 return T(sizeof(Sum) == 8 ? read_together(at) : *at);
             };
             T columns[Shape::ACROSS][2];
             UNROLL for (int j = 0; j < 2 * Shape::ACROSS; j++) {
-                const Sum *at = b + offset_in_stage(warp.column + j / 2 * 8 + g, k + j % 2 * 4);
-                columns[j / 2][j % 2] = read(at) * step.scale;
+                columns[j / 2][j % 2] = read(b, warp.column + g, j / 2 * 8, j % 2 * 4) * step.scale;
             }
             UNROLL for (int i = 0; i < Shape::DOWN; i++) {
                 T rows[4];
-                UNROLL for (int v = 0; v < 4; v++) rows[v] =
-                    read(a + offset_in_stage(i * 16 + v % 2 * 8 + g, k + v / 2 * 4));
+                UNROLL for (int v = 0; v < 4; v++) {
+                    rows[v] = read(a, g, i * 16 + v % 2 * 8, v / 2 * 4);
+                }
                 UNROLL for (int j = 0; j < Shape::ACROSS; j++)
                     mma_f64(sums[i * Shape::ACROSS + j], rows, columns[j]);
             }
@@ -189,6 +192,8 @@ static DEVICE void sum_terms(const Call &call, const Shape &shape, const Tile &t
         wait_for_copies<0>();
         sync_block();
         if (now.group < 0 && step.term == TERMS) return;
+        /* Otherwise every term's offsets would be worked out before the loop, and then spilled. */
+        thread = opaque(thread);
         const Fetched next = fetch(call, shape, tile, step, thread, stages + stage);
         if (step.term < TERMS) step = step_after(step, call, shape);
         for_each<GROUPS>([&](auto n) {

@@ -105,6 +105,7 @@ DEVICE unsigned round_pair(BFloat16, float low, float high) {
 /* What helps NVIDIA's compiler or its asynchronous copies has nothing to do here. */
 DEVICE void keep_branch() {}
 DEVICE void commit_copies() {}
+DEVICE unsigned opaque(unsigned x) { return x; }
 template <int PENDING> DEVICE void wait_for_copies() {}
 template <class T> DEVICE T *as_base(T *global) { return global; }
 template <class T> DEVICE T read_together(const T *at) { return *at; }

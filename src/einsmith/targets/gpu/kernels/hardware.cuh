@@ -56,6 +56,12 @@ template <class T> DEVICE T *as_base(T *global) {
     return global;
 }
 
+/* Returns its argument, but keeps the compiler from moving what depends on it out of a loop. */
+DEVICE unsigned opaque(unsigned x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 /* Reads shared memory with the whole warp at once. There must be no bank conflict. */
 template <class T> DEVICE T read_together(const T *at) { return *at; }
 
