@@ -1,4 +1,4 @@
-"""No kernel reads outside an array, though rows of 16-bit elements are read in aligned vectors."""
+"""No kernel reads outside an array, though rows of narrow elements are read in aligned vectors."""
 
 import ctypes
 from contextlib import contextmanager
@@ -77,6 +77,17 @@ def test_a_product(family, text, shapes, is_wide, guarded, become, monkeypatch):
     for starts in zip(STARTS, reversed(STARTS), strict=True):
         with guarded(a, starts[0]) as x, guarded(b, starts[1]) as y:
             assert np.array_equal(es.einsum(text, x, y).get(), expected)
+
+
+def test_a_product_of_bytes(guarded, become, monkeypatch):
+    become(80)
+    skip_without_instruction("int8-mma")
+    always_shift(monkeypatch, "tiled")
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-128, 128, shape, np.int8) for shape in ((67, 125), (125, 61)))
+    for starts in ((0, 15), (1, 8), (8, 3)):
+        with guarded(a, starts[0]) as x, guarded(b, starts[1]) as y:
+            assert np.array_equal(es.einsum("ik,kj", x, y, dtype="i").get(), a.astype("i") @ b)
 
 
 def test_a_padded_convolution(guarded, become, monkeypatch):

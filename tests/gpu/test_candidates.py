@@ -15,7 +15,7 @@ from einsmith.runtime import contractions, plan_cache
 from einsmith.runtime.gpu import driver
 from einsmith.runtime.options import Options
 from einsmith.runtime.scales import make_scales
-from einsmith.targets.gpu import schedule
+from einsmith.targets.gpu import loads, schedule
 from einsmith.targets.gpu.target import GpuTarget
 
 ODD = [2, 3, 5, 7, 9, 13, 17, 33, 53, 70, 131, 301]
@@ -34,6 +34,11 @@ KINDS = {
     "bfloat16-tma": ("hopper", "2 operand(s) by TMA", "bfloat16", 90),
     "widest-wgmma": ("hopper", "128 x 256", "bfloat16", 90),
     "float16-wgmma": ("hopper", "1 operand(s) by TMA", "float16", 90),
+    "overlapped-wgmma": ("hopper", "boxes staged", "bfloat16", 90),
+    "tf32-wgmma": ("hopper", "TF32", "float32", 90),
+    "int8-wgmma": ("hopper", "int8", "int8,uint8,int32", 90),
+    "int8-mma": ("tiled", "8 mma", "uint8,int8,int32", 80),
+    "wrapping-int8-mma": ("tiled", "8 mma", "int8", 89),
     "complex128-mma": ("tiled", "float64 mma", "complex128", 80),
     "complex128-fma": ("tiled", "multiply-adds", "complex128", 75),
     "complex64": ("tiled", "", "complex64", 90),
@@ -54,7 +59,7 @@ KINDS = {
 
 
 # The rate of the instruction that a word asks for, which a real card may lack.
-RATES = {"float64 mma": "mma64", "TF32": "tf32", "16 mma": "mma16"}
+RATES = {"float64 mma": "mma64", "TF32": "tf32", "16 mma": "mma16", "8 mma": "mma16"}
 
 
 def skip_without_instruction(kind):
@@ -132,7 +137,7 @@ def run_case(rng, kind, monkeypatch):
         v.astype(wide).conj() if c else v.astype(wide) for v, c in zip((a, b), conj, strict=True)
     )
     expected = alpha * np.einsum(text, x, y, optimize=True) + beta * out.astype(wide)
-    out[...] = expected.astype(out.dtype)
+    out[...] = expected.astype(int if out.dtype.kind == "i" else wide).astype(out.dtype)
     got, wanted = (bytes_.view(out.dtype).astype(wide) for bytes_ in (memory.get(), buffer_of(out)))
     assert np.array_equal(got, wanted), (text, shapes, picked[0].facts, picked[0].constants)
 
@@ -150,6 +155,53 @@ def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
             return
     assert not emulator_if_any, "no problem had such a candidate"
     pytest.skip("no problem had such a candidate on this GPU")
+
+
+def any_values(rng, shape, dtype):
+    """Returns bytes of every value, or floats just short of integers, and what they stand for."""
+    if "int8" in dtype:
+        array = rng.integers(0, 256, shape).astype(dtype)
+        return array, array.astype(int)
+    exact = values(rng, shape, dtype)
+    return (exact * np.float32(1 - 2**-14) if dtype == "float32" else exact), exact.astype(int)
+
+
+def forms():
+    """Yields each way in which the narrow instructions get their operands."""
+    yield "hopper", "ik,kj->ij", "float32", 2
+    yield "hopper", "ki,jk->ij", "int8,uint8", 2
+    for text in ("ik,kj->ij", "ki,jk->ij", "ik,jk->ij", "ki,kj->ij"):
+        for dtypes in ("float32", "uint8,int8", "bfloat16"):
+            kinds = [("tiled", None)] * ("int8" in dtypes)
+            kinds += [("hopper", 2), ("hopper", 0)] * (text != "ki,kj->ij" or "16" in dtypes)
+            for family, boxed in kinds:
+                yield pytest.param(family, text, dtypes, boxed, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("family", "text", "dtypes", "boxed"), list(forms()))
+def test_each_form_on_several_tiles(
+    family, text, dtypes, boxed, become, monkeypatch, emulator_if_any
+):
+    """Truncating to TF32, or a wrong sign, would show. Stores overlap the next tile's products."""
+    become(90, multiprocessors=1)
+    skip_without_instruction("bfloat16-wgmma" if family == "hopper" else "int8-mma")
+    rng, picked = np.random.default_rng(list(f"{text}{dtypes}".encode())), []
+    dtypes = (dtypes.split(",") * 2)[:2]
+    line = 128 // np.dtype(dtypes[0]).itemsize
+    sizes = {"i": 272, "j": 144, "k": line + 16} if rng.integers(2) else {"i": 144, "j": 272}
+    sizes.setdefault("k", 3 * line)
+    shapes = [[sizes[x] for x in own] for own in text[:5].split(",")]
+    (a, exact_a), (b, exact_b) = (any_values(rng, *x) for x in zip(shapes, dtypes, strict=True))
+    if boxed == 0:
+        monkeypatch.setattr(loads, "_boxes", lambda *_: None)
+    word = "8 mma" if family == "tiled" else "boxes staged"
+    monkeypatch.setattr(GpuTarget, "schedule", pick_from(rng, family, word, picked))
+    out = upload(np.zeros((sizes["i"], sizes["j"]), "i" if "int8" in dtypes[0] else "f"))
+    options = Options(out, out.dtype, policy=Policy(allows_tf32=True))
+    contractions.contract(text, (upload(a), upload(b)), options)
+    assert np.array_equal(out.get(), np.einsum(text, exact_a, exact_b)), picked[0].facts
+    assert sum(map(bool, picked[0].tensor_maps)) == (boxed or 0)
+    assert not emulator_if_any or emulator_if_any.counter("bank_conflicts") == 0
 
 
 def test_tensor_maps_follow_their_arrays(become, monkeypatch):

@@ -37,6 +37,10 @@ FORMS = [
     ("gfx908", "float64", "multiply-adds"),
     ("gfx90a", "float16", "32x32x2"),
     ("gfx90a", "bfloat16", "16x16x4"),
+    ("gfx942", "int8", "32x32x16"),
+    ("gfx942", "uint8", "16x16x32"),
+    ("gfx908", "int8", "32x32x8"),
+    ("gfx90a", "int8", "16x16x16"),
 ]
 
 
@@ -48,7 +52,7 @@ def built(tmp_path, emulator, monkeypatch):
             if word:
                 patch.setattr(GpuTarget, "schedule", pick_from(rng, "tiled", word, []))
             device = replace(AMD_DEVICES[chip], multiprocessors=3)
-            may_flush = chip == "gfx90a" and word in ("16x16x16", "32x32x8")
+            may_flush = chip == "gfx90a" and word in ("16x16x16", "32x32x8") and "int" not in dtype
             export = Export(tmp_path, problem, dtype, dynamic, device, tf32=may_flush)
         return export, ctypes.CDLL(emulator.build_export(tmp_path))
 
@@ -111,6 +115,18 @@ def test_self_tests_pass(seed, built):
     assert built(problem, dtype, chip, dynamic=seed // 4 % 2 == 1)[1].self_test() == 0
 
 
+@pytest.mark.parametrize(
+    ("text", "chip"),
+    [("ik,kj->ij", "gfx942"), pytest.param("ki,jk->ij", "gfx90a", marks=pytest.mark.slow)],
+)
+def test_bytes_over_their_whole_range(text, chip, built):
+    rng, problem = np.random.default_rng(0), make_problem(text, {"i": 48, "j": 80, "k": 208})
+    export, library = built(problem, "int8", chip, rng=rng, word="int8 MFMA")
+    a, b = (rng.integers(-128, 128, shape, np.int8) for shape in problem.shapes)
+    (result,) = export.call(library.f, {"x0": a, "x1": b}, problem.sizes, {"out": (48, 80)}, upload)
+    assert np.array_equal(result, np.einsum(text, a, b))
+
+
 def test_a_wrong_lane_layout_is_caught(built, monkeypatch):
     """Here the float64 instruction is taken to lay out its sums as the float32 one does."""
     wrong = [x._replace(rows_together=4) for x in instructions.MFMAS]
@@ -140,7 +156,8 @@ def test_the_functions_of_an_epilogue(dtype, built):
 def test_the_emulator_has_amds_layouts():
     published = json.loads(shared_file("amd/mfma_layouts.json").read_text())["instructions"]
     ours = {x.builtin: x for x in instructions.MFMAS}
-    assert len(published) == len(mfma.BUILTINS) == len(ours)
+    assert ours.keys() == mfma.BUILTINS.keys()
+    assert len(published) == sum(x.element.kind != "i" for x in ours.values())
     for each in published:
         builtin = each["builtin"].removeprefix("__builtin_amdgcn_mfma_")
         cycles = tuple(each["targets"].get(chip, {}).get("cycles", 0) for chip in AMD_DEVICES)

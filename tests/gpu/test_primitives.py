@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from einsmith.runtime.gpu import driver
 from einsmith.targets.gpu.devices import typical_device
 from einsmith.targets.gpu.source import primitives_source
+from einsmith.targets.gpu.types import type_name
 
 rng = np.random.default_rng(0)
 LANES = np.arange(32)
@@ -42,17 +43,18 @@ def run_warp(body, given, result_shape, result_type, needs=80):
         ("float32", "mma_tf32(", "float", "float32"),
         ("float16", "mma(Half{}, ", "unsigned", "float32"),
         ("bfloat16", "mma(BFloat16{}, ", "unsigned", "float32"),
+        ("int8", "mma_8_bit((signed char)0, (signed char)0, ", "unsigned", "int32"),
     ],
 )
 def test_mma(dtype, call, register, sums):
-    pair = 2 if register == "unsigned" else 1
+    pair = max(1, 4 // np.dtype(dtype).itemsize)
     a, b = values(rng, (16, 8 * pair), dtype), values(rng, (8, 8 * pair), dtype)
     depth = [(4 * half + T[:, None]) * pair + np.arange(pair) for half in (0, 1)]
     of_a = [a[G[:, None] + 8 * lower, k] for k in depth for lower in (0, 1)]
     fragments = np.stack(of_a + [b[G[:, None], k] for k in depth], axis=1)
     body = f"""
         const auto *own = (const {register} *)in + 6 * lane;
-        auto &sums = (({"double" if sums == "float64" else "float"} (*)[4])out)[lane];
+        auto &sums = (({type_name(np.dtype(sums))} (*)[4])out)[lane];
         {call}sums, {{own[0], own[1], own[2], own[3]}}, {{own[4], own[5]}});"""
     product = a.astype(float) @ b.astype(float).T
     expected = np.stack([product[G + 8 * (i // 2), 2 * T + i % 2] for i in range(4)], axis=1)

@@ -14,6 +14,7 @@ from support import run_python
 
 import einsmith as es
 from einsmith.bench.suites import suite
+from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import LAYOUTS, in_variant, read_problem
 from einsmith.frontends.problem import parse_sizes
 from einsmith.planning.target import Policy
@@ -35,12 +36,14 @@ def planned(problem, dtype, target, fixes_shape=False):
 def check_compiles_without_spills(source, schedule):
     log = io.StringIO()
     nvrtc.compile_cubin(source, schedule.device.architecture, log)
-    report = f"{schedule.facts}\n{log.getvalue()}"
+    is_fused = schedule.family == "fused"
+    report = f"{schedule.idea if is_fused else schedule.facts}\n{log.getvalue()}"
     assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= SPILLED_BYTES, report
     assert not re.search("warning|Performance Loss", report), report
-    if schedule.constants.get("PRODUCER_REGISTERS"):
+    if not is_fused and schedule.constants.get("PRODUCER_REGISTERS"):
         # With fewer registers at launch than the warpgroups then ask for, they would wait for ever.
-        consumers = schedule.constants["TILE_ROWS"] // 64 * 128
+        first = "TILE_COLUMNS" if schedule.constants["GIVES_B_FIRST"] else "TILE_ROWS"
+        consumers = schedule.constants[first] // 64 * 128
         asked = consumers * schedule.constants["CONSUMER_REGISTERS"]
         asked += (schedule.threads - consumers) * schedule.constants["PRODUCER_REGISTERS"]
         assert int(re.search(r"Used (\d+) registers", report)[1]) * schedule.threads >= asked
@@ -50,10 +53,11 @@ def parameters():
     for target in ("cuda:sm_80", "cuda:sm_90"):
         for dtype in ("float32", "tf32") if target == "cuda:sm_80" else ("float64", "bfloat16"):
             yield target, dtype, False, SAMPLE
-        for dtype in ("float64", "float32", "tf32", "bfloat16", "complex64", "complex128"):
+        for dtype in ("float64", "float32", "tf32", "bfloat16", "int8", "complex64", "complex128"):
             for fixes_shape in (False, True):
                 yield pytest.param(target, dtype, fixes_shape, None, marks=pytest.mark.slow)
     yield "cuda:sm_90", "float16", True, SAMPLE
+    yield "cuda:sm_90", "tf32", False, ["tccg12"]
     yield "cuda:sm_75", "bfloat16", False, SAMPLE[:3]
     for target in ("cuda:sm_75", "cuda:sm_86", "cuda:sm_120"):
         for dtype in ("float64", "float32", "float16"):
@@ -100,6 +104,23 @@ def test_hoppers_narrow_copies_compile_without_spills():
     """Rows of 4100 elements allow copies of only 8 bytes, so a thread has twice as many."""
     problem = read_problem("ki,kj->ij", {"i": 4100, "j": 4100, "k": 4096})
     check_all_compile([problem], "float16", "cuda:sm_90", fixes_shape=False)
+
+
+@pytest.mark.parametrize(
+    ("target", "fixes_shape"),
+    [
+        ("cuda:sm_90", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("cuda:sm_90", False), ("cuda:sm_80", True), ("cuda:sm_80", False)]
+        ),
+    ],
+)
+def test_the_triples_compile_without_spills(target, fixes_shape):
+    task = make_formula(TRIPLES, dict.fromkeys("abcdijkl", 16), outputs=["bracket", "energy"])
+    schedule = planned(task, "float64", target, fixes_shape).steps[0].schedule
+    assert schedule.family == "fused"
+    check_compiles_without_spills(kernel_source(schedule, fixes_shape), schedule)
 
 
 def check_all_compile(problems, dtype, target, fixes_shape):

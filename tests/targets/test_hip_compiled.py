@@ -58,6 +58,20 @@ def test_a_convolution_of_miopen(at, line):
     assert (proof.faults, bool(proof.count("v_mfma"))) == ([], True)
 
 
+@pytest.mark.parametrize(
+    ("chip", "text"),
+    [
+        ("gfx942", "ik,kj->ij"),
+        pytest.param("gfx90a", "ki,jk->ij", marks=pytest.mark.slow),
+        pytest.param("gfx908", "ik,jk->ij", marks=pytest.mark.slow),
+    ],
+)
+def test_bytes_go_through_the_matrix_cores(chip, text):
+    problem = read_problem(text, dict.fromkeys("ijk", 4096))
+    proof = prove(problem, as_dtype("int8"), AMD_DEVICES[chip])
+    assert (proof.faults, bool(proof.count("v_mfma_i32"))) == ([], True)
+
+
 def test_a_filter_is_loaded_in_vectors_across_its_taps():
     sizes = {"n": 32, "c": 64, "m": 128, "h": 56, "w": 56, "r": 3, "s": 3, "pad": 1}
     assert check(read_problem("conv", sizes), 0).count("global_load_dwordx4")

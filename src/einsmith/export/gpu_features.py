@@ -30,7 +30,7 @@ def primitive_assumptions(schedules: list[AnyGpuSchedule], capability: int) -> A
     # An export still builds for any later architecture, and from sm_80 on for any since then.
     possible["__CUDA_ARCH__"] = [10 * min(capability, 80), 10_000]
     products = [x for x in schedules if isinstance(x, GpuSchedule)]
-    possible["WIDTH"] = [x.constants["TILE_COLUMNS"] for x in products if x.family == "hopper"]
+    possible["WIDTH"] = [x.constants["WIDTH"] for x in products if x.family == "hopper"]
     never = frozenset(map(type_name, {FLOAT16, BFLOAT16} - dtypes))
     return Assumptions(never=never, possible=possible, is_cpp=True)
 
@@ -50,6 +50,8 @@ def kernel_assumptions(body: str, each: list[Fields], shared: Assumptions) -> As
         values["sizeof(Integer)"] |= {4, own["Index"].itemsize}
         for name, value in own.items():
             note(name, value)
+        if "Element" in own:
+            note("sizeof(Element)", own["Element"].itemsize)
         for side in "AB" * ("OperandA" in own):
             operand = own[f"Operand{side}"]
             for name, value in operand.items():

@@ -101,9 +101,11 @@ def nominal_floor(device: Device, dtype: DType, allows_tf32: bool) -> Floor:
     options: list[float] = [rates.mma64, rates.fma64] if real is not None else [rates.fma32 / 2]
     options += [x.rate(device) for x in MFMAS if x.element in {dtype, real}]
     if real is not None and real == np.float32:
-        options += [rates.fma32, rates.tf32 * allows_tf32]
+        options += [rates.fma32, max(rates.tf32, rates.wgmma / 2) * allows_tf32]
     if dtype in (FLOAT16, BFLOAT16):
         options += [rates.mma16, rates.wgmma]
+    if dtype.kind in "iu" and dtype.itemsize == 1:
+        options += [2 * rates.mma16, 2 * rates.wgmma]
     cycles_per_second = device.multiprocessors * device.gigahertz * 1e9
     return Floor(2 * max(options) * cycles_per_second, device.gigabytes_per_second * 1e9)
 

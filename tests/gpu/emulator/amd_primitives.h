@@ -15,6 +15,8 @@ struct Cell {
 };
 
 inline float number(short bits) { return widen(BFloat16{(unsigned short)bits}); }
+/* Sums of integers wrap around. */
+inline unsigned number(signed char x) { return x; }
 inline float number(_Float16 x) { return x; }
 inline float number(float x) { return x; }
 inline double number(double x) { return x; }

@@ -116,7 +116,7 @@ void run_block(int threads, int shared_bytes) {
     while (std::any_of(order.begin(), order.end(), run_warp));
     for (const Fiber &fiber : block.fibers)
         if (!fiber.is_done) fail("deadlock");
-    if (block.index == 0) note_conflicts_of_reads(block.fibers.data());
+    for (int first : {0, threads - WARP}) note_conflicts_of_reads(&block.fibers[first]);
 }
 
 } // namespace
@@ -127,6 +127,10 @@ void fail(const char *what) {
 }
 
 Thread &this_thread() { return running->thread; }
+bool is_watched() {
+    const int thread = this_thread().index;
+    return block.index == 0 && (thread < WARP || thread + WARP >= (int)block.fibers.size());
+}
 char *shared_start() { return block.shared.data(); }
 void reserve_shared(int bytes) { block.shared.resize(bytes, -1); }
 int block_index() { return block.index; }

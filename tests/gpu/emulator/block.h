@@ -1,6 +1,7 @@
 /* One block of a GPU, on one CPU thread: each GPU thread is a fiber. */
 #pragma once
 #include <functional>
+#include <map>
 #include <vector>
 
 [[noreturn]] void fail(const char *what);
@@ -11,10 +12,13 @@ struct Thread {
         products{{}};            /* groups, oldest first */
     std::vector<unsigned> reads; /* the address and the width of each read_together, in turn */
     long exchanges = 0;
+    /* These are the values that fence_fragment has seen, and then those that wgmma_fence has. */
+    std::map<const unsigned *, unsigned> made_fragments, fenced_fragments;
     bool has_unpublished_copies = false, has_begun_products = false;
 };
 
 Thread &this_thread();
+bool is_watched(); /* Bank conflicts are counted in the first and last warps of one block. */
 char *shared_start();
 void reserve_shared(int bytes); /* for a kernel that declares its own */
 constexpr unsigned FIRST_SHARED_ADDRESS = 16; /* the least alignment that a kernel may count on */

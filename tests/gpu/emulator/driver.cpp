@@ -157,12 +157,13 @@ Status move_map(TiledMap *map, const char *start) {
 Status encode_map(TiledMap *map, int type, unsigned rank, const char *start,
                   const uint64_t *extents, const uint64_t *strides, const unsigned *box,
                   const unsigned *steps, int interleave, int swizzle, int, int fill) {
-    constexpr int UINT16 = 1, SWIZZLE_128B = 3;
-    if (type != UINT16 || rank != 5 || interleave || swizzle != SWIZZLE_128B || fill
-        || box[0] != 64)
+    constexpr int UINT8 = 0, UINT16 = 1, TFLOAT32 = 11, SWIZZLE_128B = 3;
+    const int size = type == UINT8 ? 1 : type == UINT16 ? 2 : type == TFLOAT32 ? 4 : 0;
+    if (box[0] * size != 128 || rank != 5 || interleave || swizzle != SWIZZLE_128B || fill)
         return INVALID_VALUE;
+    map->rounds_to_tf32 = type == TFLOAT32;
     for (int d = 0; d < 5; d++) {
-        map->extents[d] = extents[d], map->strides[d] = d ? strides[d - 1] : 2,
+        map->extents[d] = extents[d], map->strides[d] = d ? strides[d - 1] : size,
         map->box[d] = box[d];
         if (extents[d] - 1 >= 1ull << 32 || box[d] - 1 >= 256 || steps[d] != 1)
             return INVALID_VALUE;

@@ -13,6 +13,10 @@ BUILTINS = {
     "f32_32x32x4bf16": ("short", 32, 4),
     "f32_16x16x8bf16": ("short", 16, 8),
     "f64_16x16x4f64": ("double", 16, 4),
+    "i32_32x32x8i8": ("signed char", 32, 8),
+    "i32_16x16x16i8": ("signed char", 16, 16),
+    "i32_32x32x16_i8": ("signed char", 32, 16),
+    "i32_16x16x32_i8": ("signed char", 16, 32),
 }
 
 

@@ -4,6 +4,7 @@
  * holds NaNs, so that reading too early or overwriting too soon spoils the result. */
 #include "primitives.h"
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <map>
@@ -30,24 +31,41 @@ void finish_groups(Groups &groups, int pending) {
     }
 }
 
-/* `element(operand, i, half, k)` is the k-th of the values in a register. */
-template <int PER_REGISTER, class Sum, class Register, class Element>
-void multiply(Sum (&sums)[4], const Register (&a)[4], const Register (&b)[2], Element element) {
-    const Register own[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
-    const Offer *offers = exchange_in_warp(own, sizeof own);
-    const auto registers = [&](int g, int t) { return (const Register *)offers[4 * g + t].bytes; };
-    for (int i = 0; i < 4; i++) {
-        const int row = lane() / 4, column = lane() % 4 * 2 + i % 2;
-        for (int half = 0; half < 2; half++)
-            for (int t = 0; t < 4; t++)
-                for (int k = 0; k < PER_REGISTER; k++)
-                    sums[i] += element(registers(row, t)[2 * half + i / 2], k)
-                        * element(registers(column, t)[4 + half], k);
+using emulated::Matrix;
+using emulated::Type;
+
+int size_of(Type type) { return type == Type::TF32 ? 4 : type >= Type::FLOAT16 ? 2 : 1; }
+
+/* Every operand is exact in a float. The instructions ignore the low 13 bits of a float32. */
+float value_at(const void *at, Type type) {
+    switch (type) {
+    case Type::INT8: return *(const int8_t *)at;
+    case Type::UINT8: return *(const uint8_t *)at;
+    case Type::FLOAT16: return widen(*(const Half *)at);
+    case Type::BFLOAT16: return widen(*(const BFloat16 *)at);
+    default: return std::bit_cast<float>(*(const unsigned *)at & ~0x1fffu);
     }
 }
 
-template <class T> float half_of(unsigned pair, int k) {
-    return widen(T{uint16_t(pair >> 16 * k)});
+/* This is a row of the first operand, or a column of the second: 32 bytes of K. */
+using Line = std::array<float, 32>;
+
+/* The lanes of a group have one register each for the first half of K, and one for the second. */
+Line line_in_registers(const Offer *offers, Type type, int group, int first, int second) {
+    Line line = {};
+    for (int size = size_of(type), byte = 0; byte < 32; byte += size) {
+        const char *registers = offers[4 * group + byte / 4 % 4].bytes;
+        line[byte / size] = value_at(registers + 4 * (byte < 16 ? first : second) + byte % 4, type);
+    }
+    return line;
+}
+
+/* A sum of 32 products of bytes is exact in a float too. Integer sums wrap around. */
+void add_products(void *sums, int at, Type type, const Line &row, const Line &column) {
+    float total = 0;
+    for (int k = 0; k < 32 / size_of(type); k++) total += row[k] * column[k];
+    if (size_of(type) == 1) ((unsigned *)sums)[at] += (int)total;
+    else ((float *)sums)[at] += total;
 }
 
 uint16_t to_bfloat16(float x) {
@@ -72,14 +90,18 @@ char *swizzled(unsigned address) {
     return shared_start() + ((address ^ (address >> 7 & 7) << 4) - FIRST_SHARED_ADDRESS);
 }
 
-float element_of(emulated::Matrix matrix, bool is_bfloat16, int row, int k) {
+Line line_in_shared(Matrix matrix, int row) {
     const auto field = [&](int at) { return unsigned(matrix.descriptor >> at & 0x3fff) << 4; };
     const unsigned start = field(0), leading = field(16), stride = field(32);
-    const unsigned address = matrix.is_transposed
-        ? start + row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
-        : start + row / 8 * stride + row % 8 * 128 + k * 2;
-    const uint16_t bits = *(const uint16_t *)swizzled(address);
-    return is_bfloat16 ? widen(BFloat16{bits}) : widen(Half{bits});
+    if (matrix.descriptor >> 62 != 1) fail("wgmma without the 128-byte swizzle");
+    Line line = {};
+    for (int size = size_of(matrix.type), k = 0; k < 32 / size; k++) {
+        const unsigned address = matrix.is_transposed
+            ? start + row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
+            : start + row / 8 * stride + row % 8 * 128 + k * size;
+        line[k] = value_at(swizzled(address), matrix.type);
+    }
+    return line;
 }
 
 } // namespace
@@ -88,6 +110,12 @@ int thread_index() { return this_thread().index; }
 unsigned multiply_high(unsigned x, unsigned y) { return (uint64_t)x * y >> 32; }
 unsigned funnel_shift(unsigned low, unsigned high, int bits) {
     return ((uint64_t)high << 32 | low) >> bits;
+}
+unsigned permute_bytes(unsigned low, unsigned high, unsigned selectors) {
+    unsigned bytes = 0;
+    for (int i = 0; i < 4; i++)
+        bytes |= (((uint64_t)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+    return bytes;
 }
 char *shared_memory() { return shared_start(); }
 unsigned shared_address(const void *at) {
@@ -115,7 +143,7 @@ float round_to_tf32(float x) {
 }
 
 void emulated::note_read(const void *at, int bytes) {
-    if (block_index() == 0 && thread_index() < 32)
+    if (is_watched())
         this_thread().reads.insert(this_thread().reads.end(),
                                    {shared_address(at), (unsigned)bytes});
 }
@@ -154,7 +182,7 @@ void emulated::ldmatrix(const void *row, unsigned *to, int count, bool transpose
         };
         to[m] = value(0) | value(1) << 16;
     }
-    if (thread_index() == 0) {
+    if (is_watched() && lane() == 0) {
         unsigned addresses[32];
         for (int i = 0; i < 32; i++) addresses[i] = row_of(i)->address;
         note_bank_conflicts(addresses, 8 * count, 16);
@@ -162,22 +190,28 @@ void emulated::ldmatrix(const void *row, unsigned *to, int count, bool transpose
 }
 
 void mma_f64(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
-    multiply<1>(sums, a, b, [](double x, int) { return x; });
+    const double own[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+    const Offer *offers = exchange_in_warp(own, sizeof own);
+    const auto registers = [&](int g, int t) { return (const double *)offers[4 * g + t].bytes; };
+    for (int i = 0; i < 4; i++) {
+        const int row = lane() / 4, column = lane() % 4 * 2 + i % 2;
+        for (int k = 0; k < 8; k++)
+            sums[i] += registers(row, k % 4)[k / 4 * 2 + i / 2] * registers(column, k % 4)[4 + k / 4];
+    }
 }
 
-/* The instruction ignores the low 13 bits. */
+void emulated::mma(void *sums, Matrix a, Matrix b) {
+    unsigned own[6];
+    memcpy(own, a.fragment, 16), memcpy(own + 4, b.fragment, 8);
+    const Offer *offers = exchange_in_warp(own, sizeof own);
+    for (int i = 0; i < 4; i++) {
+        add_products(sums, i, a.type, line_in_registers(offers, a.type, lane() / 4, i / 2, 2 + i / 2),
+                     line_in_registers(offers, b.type, lane() % 4 * 2 + i % 2, 4, 5));
+    }
+}
+
 void mma_tf32(float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
-    multiply<1>(sums, a, b, [](float x, int) {
-        return std::bit_cast<float>(std::bit_cast<unsigned>(x) & ~0x1fffu);
-    });
-}
-
-void mma(Half, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    multiply<2>(sums, a, b, half_of<Half>);
-}
-
-void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-    multiply<2>(sums, a, b, half_of<BFloat16>);
+    emulated::mma(sums, {Type::TF32, (const unsigned *)a}, {Type::TF32, (const unsigned *)b});
 }
 
 void emulated::sync_named(int id, int threads) { sync_threads(id, threads); }
@@ -219,11 +253,12 @@ void tma_load(void *to, const TensorMap *given, const int (&at)[5], Barrier *bar
     const TiledMap map = *(const TiledMap *)given;
     const std::vector<long> corner(at, at + 5);
     const unsigned start = shared_address(to);
+    const int size = map.strides[0];
     int count = 1;
     for (unsigned side : map.box) count *= side;
     require_aligned(start, 1024);
-    require_aligned(2 * at[0], 16);
-    memset(to, -1, 2 * count);
+    require_aligned(size * at[0], 16);
+    memset(to, -1, size * count);
     barriers.at(barrier).boxes.push_back([=] {
         for (int i = 0; i < count; i++) {
             unsigned long long offset = 0;
@@ -233,37 +268,51 @@ void tma_load(void *to, const TensorMap *given, const int (&at)[5], Barrier *bar
                 is_inside &= coordinate < map.extents[d];
                 offset += coordinate * map.strides[d];
             }
-            *(uint16_t *)swizzled(start + 2 * i) =
-                is_inside ? *(const uint16_t *)(map.start + offset) : 0;
+            char *element = swizzled(start + size * i);
+            is_inside ? memcpy(element, map.start + offset, size) : memset(element, 0, size);
+            if (map.rounds_to_tf32) *(float *)element = round_to_tf32(*(float *)element);
         }
-        barriers.at(barrier).bytes -= 2 * count;
+        barriers.at(barrier).bytes -= size * count;
     });
 }
 
-void emulated::wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b, bool adds) {
-    if (a.descriptor >> 62 != 1 || b.descriptor >> 62 != 1)
-        fail("wgmma without the 128-byte swizzle");
+void emulated::wgmma(void *sums, int columns, Matrix a, Matrix b, bool adds) {
     const int first_row = thread_index() % 128 / 32 * 16 + lane() / 4,
               first_column = lane() % 4 * 2;
-    this_thread().products.back().push_back([=] {
-        float rows[2][16];
-        for (int i = 0; i < 32; i++)
-            rows[i / 16][i % 16] = element_of(a, is_bfloat16, first_row + i / 16 * 8, i % 16);
+    if (!this_thread().has_begun_products) fail("wgmma without its fence");
+    std::array<Line, 2> rows = {};
+    std::array<unsigned, 4> fragment = {};
+    if (a.fragment) {
+        for (int i = 0; i < 4; i++) {
+            const auto fenced = this_thread().fenced_fragments.find(a.fragment + i);
+            if (fenced == this_thread().fenced_fragments.end() || fenced->second != a.fragment[i])
+                fail("wgmma of a fragment that was not made before its fence");
+            fragment[i] = a.fragment[i];
+        }
+        const Offer *offers = exchange_in_warp(a.fragment, sizeof fragment);
+        for (int i = 0; i < 2; i++) rows[i] = line_in_registers(offers, a.type, lane() / 4, i, 2 + i);
+    }
+    this_thread().products.back().push_back([=]() mutable {
+        if (a.fragment && memcmp(a.fragment, &fragment, sizeof fragment))
+            fail("a fragment changed while wgmma read it");
+        for (int i = 0; i < 2 && !a.fragment; i++) rows[i] = line_in_shared(a, first_row + 8 * i);
+        if (!adds) memset(sums, 0, 2 * columns);
         for (int j = 0; j < columns / 4; j++) {
-            float &top = sums[j], &bottom = sums[columns / 4 + j];
-            if (!adds) top = bottom = 0;
-            for (int k = 0; k < 16; k++) {
-                const float x = element_of(b, is_bfloat16, j / 2 * 8 + first_column + j % 2, k);
-                top += rows[0][k] * x, bottom += rows[1][k] * x;
-            }
+            const Line column = line_in_shared(b, j / 2 * 8 + first_column + j % 2);
+            for (int i = 0; i < 2; i++) add_products(sums, i * columns / 4 + j, a.type, rows[i], column);
         }
     });
 }
 
-void wgmma_fence() { this_thread().has_begun_products = true; }
+void fence_fragment(unsigned &word) { this_thread().made_fragments[&word] = word; }
+
+void wgmma_fence() {
+    this_thread().has_begun_products = true;
+    this_thread().fenced_fragments = std::exchange(this_thread().made_fragments, {});
+}
 
 void wgmma_commit() {
-    if (!std::exchange(this_thread().has_begun_products, false)) fail("wgmma without its fence");
+    this_thread().has_begun_products = false;
     this_thread().products.emplace_back();
 }
 

@@ -42,6 +42,7 @@ int block_count();
 void sync_block();
 unsigned multiply_high(unsigned x, unsigned y);
 unsigned funnel_shift(unsigned low, unsigned high, int bits);
+unsigned permute_bytes(unsigned low, unsigned high, unsigned selectors);
 char *shared_memory();
 unsigned shared_address(const void *at);
 void read_aligned(const void *at, unsigned (&words)[4]);
@@ -53,8 +54,6 @@ float round_to_tf32(float x);
 void commit_copies();
 void mma_f64(double (&sums)[4], const double (&a)[4], const double (&b)[2]);
 void mma_tf32(float (&sums)[4], const float (&a)[4], const float (&b)[2]);
-void mma(Half, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
-void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
 
 void init_barrier(Barrier *barrier, int arrivals);
 void arrive(Barrier *barrier);
@@ -67,6 +66,8 @@ inline unsigned opaque(unsigned x) { return x; }
 void fence_async_proxy();
 void wgmma_fence();
 inline void fence_operand(float &) {}
+inline void fence_operand(int &) {}
+void fence_fragment(unsigned &word);
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
 
@@ -78,11 +79,27 @@ void ldmatrix(const void *row, unsigned *to, int count, bool transposes);
 void sync_named(int id, int threads);
 void wgmma_wait(int pending);
 
+enum class Type { INT8, UINT8, FLOAT16, BFLOAT16, TF32 };
+inline Type type_of(signed char) { return Type::INT8; }
+inline Type type_of(unsigned char) { return Type::UINT8; }
+inline Type type_of(Half) { return Type::FLOAT16; }
+inline Type type_of(BFloat16) { return Type::BFLOAT16; }
+
+/* An operand of a matrix instruction is in shared memory, or in a lane's registers. */
 struct Matrix {
-    unsigned long long descriptor;
-    bool is_transposed;
+    Type type;
+    unsigned long long descriptor = 0;
+    bool is_transposed = false;
+    const unsigned *fragment = nullptr;
+
+    Matrix(Type type, unsigned long long descriptor, bool is_transposed = false)
+        : type(type), descriptor(descriptor), is_transposed(is_transposed) {}
+    Matrix(Type type, const unsigned *fragment) : type(type), fragment(fragment) {}
 };
-void wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b, bool adds);
+
+/* The sums are int for 8-bit operands, and otherwise float. */
+void mma(void *sums, Matrix a, Matrix b);
+void wgmma(void *sums, int columns, Matrix a, Matrix b, bool adds);
 
 /* Calls a kernel with parameters as the driver gets them. */
 template <class X> void call(void (*kernel)(X), void **given) { kernel(*(X *)given[0]); }
@@ -119,13 +136,27 @@ template <bool TRANSPOSES, int COUNT> void ldmatrix(const void *row, unsigned (&
     emulated::ldmatrix(row, to, COUNT, TRANSPOSES);
 }
 
-template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
-void wgmma(Half, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b, int adds) {
-    emulated::wgmma(false, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
+template <class T> void mma(T, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    emulated::mma(sums, {emulated::type_of(T{}), a}, {emulated::type_of(T{}), b});
 }
 
-template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
-void wgmma(BFloat16, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b,
-           int adds) {
-    emulated::wgmma(true, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
+template <class OfA, class OfB>
+void mma_8_bit(OfA, OfB, int (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    emulated::mma(sums, {emulated::type_of(OfA{}), a}, {emulated::type_of(OfB{}), b});
+}
+
+template <int N, int A_TRANSPOSED, int B_TRANSPOSED, class T>
+void wgmma(T, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b, int adds) {
+    const auto type = emulated::type_of(T{});
+    emulated::wgmma(sums, N, {type, a, A_TRANSPOSED}, {type, b, B_TRANSPOSED}, adds);
+}
+
+template <int N, class First>
+void wgmma_tf32(float (&sums)[2][N / 4], const First &a, unsigned long long b, int adds) {
+    emulated::wgmma(sums, N, {emulated::Type::TF32, a}, {emulated::Type::TF32, b}, adds);
+}
+
+template <int N, class OfA, class OfB, class First>
+void wgmma_8_bit(OfA, OfB, int (&sums)[2][N / 4], const First &a, unsigned long long b, int adds) {
+    emulated::wgmma(sums, N, {emulated::type_of(OfA{}), a}, {emulated::type_of(OfB{}), b}, adds);
 }

@@ -74,6 +74,7 @@ def _suites(is_emulated: bool) -> dict[str, tuple[Setting, list[Case]]]:
         "tccg-tf32": (on("float32", "tf32"), tccg),
         "gemms-float64": (on("float64"), gemms),
         "gemms-bfloat16": (on("bfloat16"), gemms),
+        "gemms-tf32": (on("float32", "tf32"), gemms),
         "irregular": (on("float64"), suite("irregular", 0)),
         "triples": (on("float64"), [case("triples", str(ROOT / "examples/triples.txt"), sizes)]),
         "convs-bfloat16": (on("bfloat16"), convs),

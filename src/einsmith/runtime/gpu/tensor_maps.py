@@ -26,7 +26,7 @@ def encode_map(at: int, layout: TensorMap, address: int) -> Any:
     cuda, rank = api(), len(layout.extents)
     status = _encoder()(
         at,
-        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        int(getattr(cuda.CUtensorMapDataType, layout.element)),
         rank,
         address,
         (c_uint64 * rank)(*layout.extents),

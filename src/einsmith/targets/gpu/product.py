@@ -113,7 +113,7 @@ class GpuProduct:
         for tensor, unit in enumerate(self.unit_axes):
             strides = [axis.strides[tensor] for axis in self.axes if axis is not unit]
             most = gcd(VECTOR_BYTES, self.alignments[tensor]) // self.itemsizes[tensor]
-            widths.append(gcd(min(most, 8), *strides) if unit else 1)
+            widths.append(gcd(min(most, 8) if tensor == C else most, *strides) if unit else 1)
         return tuple(widths)
 
     def bounds_of(self, tensor: int) -> list[int]:

@@ -31,6 +31,7 @@ class Enumerator(NamedTuple):
 class TensorMap(NamedTuple):
     """Arguments of cuTensorMapEncodeTiled, fastest dimension first."""
 
+    element: str  # a member of CUtensorMapDataType
     extents: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of all but the first dimension
     box: tuple[int, ...]

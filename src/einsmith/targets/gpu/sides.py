@@ -57,7 +57,7 @@ class SideChooser:
         """Yields the orders worth weighing. A pair of runs may fill any of `sizes`."""
         for tensor in (first, second):
             yield plain_order(axes, tensor)
-            if self.product.unit_axes[tensor] in axes and not self.product.is_generic:
+            if any(x.strides[tensor] == 1 for x in axes) and not self.product.is_generic:
                 yield plain_order(axes, tensor, self._multiple(tensor))
         if self.product.is_generic or in_memory_order(axes, first) == in_memory_order(axes, second):
             return

@@ -97,6 +97,7 @@ class TileGrid:
 
     def constants(self, stages: int, table_steps: int, copying_threads: int) -> Fields:
         a, b = (x.constants(self.product, self.instruction, copying_threads) for x in self.loads)
+        lanes = self.staging.lanes
         return {
             "Element": self.instruction.element,
             "Accumulator": self.instruction.accumulator,
@@ -106,14 +107,16 @@ class TileGrid:
             "TILE_COLUMNS": self.columns.size,
             "TILE_K": self.k.size,
             "SLICE_K": self.instruction.k,
-            "LANES_DOWN": self.instruction.lanes.down,
-            "LANES_ACROSS": self.instruction.lanes.across,
+            "LANES_DOWN": lanes.down,
+            "LANES_ACROSS": lanes.across,
+            "LANES_GO_DOWN": lanes.go_down,
             "STAGES": stages,
             "TABLE_STEPS": table_steps,
             "OperandA": a,
             "OperandB": b,
+            "EXCHANGES_ROWS": bool(self.rows.order.high),
             "EXCHANGES_COLUMNS": bool(self.columns.order.high),
-            "ADJACENT_COLUMNS": self.staging.lanes.adjacent_columns,
+            "ADJACENT_COLUMNS": lanes.adjacent_columns,
             "STAGED_COLUMNS": self.store.columns.size,
             "STAGED_TOGETHER": self.staging.together,
             "STAGED_APART": self.staging.apart,
@@ -159,12 +162,15 @@ class TileGrid:
     def _result_axis(self) -> Axis | None:
         return next((digit.axis for digit in self.columns.order.second_digits), None)
 
-    def table_bytes(self, table_steps: int, result_positions: int, is_wide: bool) -> int:
-        """Returns the size of `OperandTables` (kernels/tiles.cuh) and the result's tables."""
+    def result_table_bytes(self, positions: int, is_wide: bool) -> int:
+        return positions * (2 + len(self.product.extras)) * (8 if is_wide else 4)
+
+    def operand_table_bytes(self, table_steps: int, is_wide: bool) -> int:
+        """Returns the size of `OperandTables` (kernels/tiles.cuh)."""
         in_a, in_b = (2 + len(self.product.bounds_of(tensor)) for tensor in (A, B))
         entries = 2 * table_steps * self.k.size
         values = (self.rows.size + entries) * in_a + (self.columns.size + entries) * in_b
-        return (values + result_positions * (2 + len(self.product.extras))) * (8 if is_wide else 4)
+        return values * (8 if is_wide else 4)
 
     def schedule(self, family: str, tile: str, **own: Any) -> GpuSchedule:
         """Returns the schedule, given the members of it that differ between the two kernels."""

@@ -7,8 +7,13 @@ typedef uint64_t cuuint64_t;
 typedef int CUresult;
 typedef TensorMap CUtensorMap;
 
-enum {
+enum CUtensorMapDataType {
+    CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0,
     CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
+    CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 = 11,
+};
+
+enum {
     CU_TENSOR_MAP_INTERLEAVE_NONE = 0,
     CU_TENSOR_MAP_SWIZZLE_128B = 3,
     CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product as combinations
+from typing import NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B
@@ -15,17 +16,21 @@ from einsmith.targets.gpu.cost import (
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, REGISTERS
 from einsmith.targets.gpu.digits import plain_order
+from einsmith.targets.gpu.instructions import LaneLayout
 from einsmith.targets.gpu.loads import BOX, TileLoad, TileSide
-from einsmith.targets.gpu.product import AxisGroup, count
+from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, AxisGroup, count
 from einsmith.targets.gpu.schedule import Fields, GpuCandidate, GpuSchedule, Pruned
 from einsmith.targets.gpu.sides import SideChooser
 from einsmith.targets.gpu.tiles import TileGrid
 
 WARPGROUP = 128
-ROW_SIZES = (64, 128, 192)
-COLUMN_SIZES = (64, 128, 192, 256)
-STAGED_COLUMNS = 64
+SIZES = (64, 128, 192, 256)
 
+_MOST_CONSUMERS = 3
+_LEAST_COPY_BYTES = 8  # With fewer, a thread's copies would not all have one swizzle.
+_LANES_WITH_B_FIRST = LaneLayout(4, 8, 2, go_down=True)
+_BARRIER_CYCLES = 200  # for each box of results
+_FRAGMENT_CYCLES = 150  # from the end of a step's products, through registers, to the next's start
 _STAGE_ALIGNMENT = 1024
 _LEAST_STAGES, _MOST_STAGES = 3, 6
 _TABLE_STEPS = WARPGROUP // BOX  # A producer tabulates this many steps of K at once.
@@ -38,9 +43,34 @@ _REGISTERS = {(1, 2): (72, 216), (2, 2): (88, 168)}
 _REGISTERS_WITH_FEWER_SUMS = _REGISTERS | {(1, 2): (120, 192)}  # in all but the widest tiles
 
 
-def _idea(grid: TileGrid) -> str:
+class _Buffers(NamedTuple):
+    """How shared memory is shared out."""
+
+    stages: int
+    staged_boxes: int  # So many of a consumer's boxes are written during its next tile.
+
+
+def _idea(grid: TileGrid, staged_boxes: int = 1) -> str:
     boxed = sum(load.copy == "TMA" for load in grid.loads)
-    return f"hopper {grid.name}, {boxed} operand(s) by TMA, {grid.instruction.name}"
+    overlap = f", {staged_boxes} boxes staged" * (staged_boxes > 1)
+    return f"hopper {grid.name}, {boxed} operand(s) by TMA, {grid.instruction.name}{overlap}"
+
+
+def _is_in_registers(load: TileLoad) -> bool:
+    """Tells whether wgmma cannot read the operand from shared memory (hopper/products.cuh)."""
+    return not load.k_major and load.k != LINE_BYTES // 2
+
+
+def _in_wgmmas_order(loads: tuple[TileLoad, TileLoad]) -> tuple[TileLoad, TileLoad]:
+    return (loads[B], loads[A]) if _is_in_registers(loads[B]) else loads
+
+
+def _consumers(grid: TileGrid) -> int:
+    return _in_wgmmas_order(grid.loads)[0].rows // BOX
+
+
+def _width(grid: TileGrid) -> int:
+    return _in_wgmmas_order(grid.loads)[1].rows
 
 
 def _producers(grid: TileGrid) -> int:
@@ -49,7 +79,7 @@ def _producers(grid: TileGrid) -> int:
 
 
 def _copies(grid: TileGrid, load: TileLoad) -> int:
-    return load.rows * BOX // load.vector // (_producers(grid) * WARPGROUP)
+    return load.rows * load.k // load.vector // (_producers(grid) * WARPGROUP)
 
 
 def _copies_at_once(grid: TileGrid, load: TileLoad) -> int:
@@ -58,107 +88,169 @@ def _copies_at_once(grid: TileGrid, load: TileLoad) -> int:
     return ceil_div(copies, ceil_div(copies, most))
 
 
-def _shared_bytes(grid: TileGrid, stages: int, is_wide: bool, pitch: int) -> int:
+def _shared_bytes(grid: TileGrid, buffers: _Buffers, is_wide: bool, pitch: int) -> int:
     """Returns the size of the kernel's `Shared`, the room to align it, and the staged results."""
-    positions = grid.rows.size // BOX * (BOX + grid.columns.size)
-    tables = grid.table_bytes(_TABLE_STEPS, positions, is_wide)
-    return _STAGE_ALIGNMENT + stages * (grid.stage_bytes + 16) + tables + grid.staged_bytes(pitch)
+    tables = grid.result_table_bytes(_consumers(grid) * (BOX + _width(grid)), is_wide)
+    if any(load.copy != "TMA" for load in grid.loads):
+        tables += grid.operand_table_bytes(_TABLE_STEPS, is_wide)
+    box_bytes = BOX * pitch * stores.staged_type(grid.product).itemsize
+    staged = _consumers(grid) * buffers.staged_boxes * box_bytes
+    return _STAGE_ALIGNMENT + buffers.stages * (grid.stage_bytes + 16) + tables + staged
 
 
-def _stages(grid: TileGrid, pitch: int, is_wide: bool) -> int:
+def _buffers(grid: TileGrid, staged_boxes: int, pitch: int, is_wide: bool) -> _Buffers:
     """Returns as many stages as fit in shared memory."""
-    none, one = (_shared_bytes(grid, stages, is_wide, pitch) for stages in (0, 1))
-    return min(_MOST_STAGES, (grid.device.block_shared_bytes - none) // (one - none))
+    none, one = (_shared_bytes(grid, _Buffers(x, staged_boxes), is_wide, pitch) for x in (0, 1))
+    stages = (grid.device.block_shared_bytes - none) // (one - none)
+    return _Buffers(min(_MOST_STAGES, stages), staged_boxes)
 
 
 def hopper_candidates(sides: SideChooser, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
     product, device, instruction = sides.product, sides.device, sides.instruction
-    m, n = count(product.m), count(product.n)
-    if product.is_generic or min(m, n) < BOX // 2 or count(product.k) < BOX:
+    line = LINE_BYTES // instruction.element.itemsize
+    if product.is_generic or min(map(count, (product.m, product.n))) < BOX // 2:
         return
-    k_options = _with_box_orders(sides.k(BOX), product.k, (A, B))
-    best_rows = [sides.side(A, size, BOX) for size in ROW_SIZES if size < m + BOX]
-    all_rows = [x for best in best_rows for x in _with_box_orders(best, product.m, (A,))]
-    for size in [size for size in COLUMN_SIZES if size < n + BOX]:
-        all_columns = _with_box_orders(sides.side(B, size, STAGED_COLUMNS), product.n, (B,))
-        for rows, columns, k in combinations(all_rows, all_columns, k_options):
-            a, b = sides.load(A, rows, k), sides.load(B, columns, k)
-            if a and b and min(a.vector, b.vector) >= 4:
-                store = sides.store(rows._replace(size=BOX), columns._replace(size=STAGED_COLUMNS))
-                staging = stores.plan_staging(product, columns, STAGED_COLUMNS, instruction.lanes)
-                parts = (rows, columns, k, (a, b), store, staging)
-                yield from _priced(TileGrid(product, device, instruction, *parts), splits_k)
+    if count(product.k) < line:
+        return
+    k_options = _with_box_orders(sides.k(line), product.k, (A, B), line)
+    for rows, columns, k in combinations(_sides(sides, A, line), _sides(sides, B, line), k_options):
+        a, b = sides.load(A, rows, k), sides.load(B, columns, k)
+        if a and b and _can_multiply((a, b), instruction.element.itemsize):
+            store = sides.store(rows._replace(size=BOX), columns._replace(size=BOX))
+            lanes = _LANES_WITH_B_FIRST if _is_in_registers(b) else instruction.lanes
+            staging = stores.plan_staging(product, columns, _warp_tile(lanes)[1], lanes)
+            parts = (rows, columns, k, (a, b), store, staging)
+            yield from _priced(TileGrid(product, device, instruction, *parts), splits_k)
 
 
-def _with_box_orders(best: TileSide, axes: AxisGroup, operands: tuple[int, ...]) -> list[TileSide]:
+def _sides(sides: SideChooser, operand: int, line: int) -> list[TileSide]:
+    axes = sides.axes_of(operand)
+    box_rows = max(BOX, line) if sides.product.unit_axes[operand] in axes else BOX
+    best = [sides.side(operand, size, BOX) for size in SIZES if size < count(axes) + box_rows]
+    return [x for side in best for x in _with_box_orders(side, axes, (operand,), box_rows)]
+
+
+def _with_box_orders(
+    best: TileSide, axes: AxisGroup, operands: tuple[int, ...], multiple: int
+) -> list[TileSide]:
     """Adds the orders in which a tile is made of TMA's boxes."""
-    boxed = [best._replace(order=plain_order(axes, x, BOX)) for x in operands if len(axes) <= 2]
+    orders = [plain_order(axes, x, multiple) for x in operands if len(axes) <= 2]
+    boxed = [best._replace(order=order) for order in orders]
     return list(dict.fromkeys([*boxed, best] if len(axes) > 1 else boxed))
 
 
+def _can_multiply(loads: tuple[TileLoad, TileLoad], size: int) -> bool:
+    first, second = _in_wgmmas_order(loads)
+    return (
+        first.rows <= _MOST_CONSUMERS * BOX
+        and (first.k_major or first.rows % first.k == 0)
+        and not _is_in_registers(second)
+        and all(x.vector * size >= _LEAST_COPY_BYTES for x in loads)
+        and not (size == 4 and any(x.copy == "REGISTERS" for x in loads))
+    )
+
+
+def _warp_tile(lanes: LaneLayout) -> tuple[int, int]:
+    """Returns a warp's rows and columns of a box of results."""
+    return (BOX, 16) if lanes.go_down else (16, BOX)
+
+
 def _priced(grid: TileGrid, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
-    product, device, columns = grid.product, grid.device, grid.columns.size
-    rows, consumers = grid.rows.size, grid.rows.size // BOX
+    device, consumers, boxes = grid.device, _consumers(grid), _width(grid) // BOX
     roles = (_producers(grid), consumers)
     share = REGISTERS // (sum(roles) * WARPGROUP)
-    needed = max(columns // 2 + _REGISTERS_BESIDE_SUMS[roles in _REGISTERS], _LEAST_REGISTERS)
+    needed = max(_width(grid) // 2 + _REGISTERS_BESIDE_SUMS[roles in _REGISTERS], _LEAST_REGISTERS)
     if needed > share:
         yield Pruned(_idea(grid), f"has {share} and needs {needed} registers a thread")
         return
-    pitch = grid.staging_pitch()
-    if _stages(grid, pitch, is_wide=True) < _LEAST_STAGES:
+    pitch = grid.staging_pitch(_adjacent_rows(grid))
+    may_be_wide = max(map(grid.product.span, TENSORS)) >= NARROW_LIMIT // 8
+    options = [_buffers(grid, x, pitch, may_be_wide) for x in range(1, boxes + 1)]
+    if _buffers(grid, 1, pitch, is_wide=True).stages < _LEAST_STAGES:
         yield Pruned(_idea(grid), f"has no room for {_LEAST_STAGES} stages in shared memory")
         return
-    stages = _stages(grid, pitch, is_wide=False)
+    most_staged = [x for x in options if x.stages >= _LEAST_STAGES][-1]
 
-    read = consumers * (BOX + columns) * BOX * 2 / LINE_BYTES
-    step = grid.step_work(BlockWork(rows * columns * BOX / grid.instruction.rate, read, 300))
+    step, step_alone = _step(grid)
+    staging = stores.staging_work(grid.staging, grid.rows.size * grid.columns.size)
+    for stages, late_boxes in dict.fromkeys([options[0], most_staged]):
+        step_cycles = max(step_alone, 2 * MEMORY_LATENCY_CYCLES / (stages - 1))
+        early = staging.plus(grid.store.work, consumers * (boxes - late_boxes))
+        late = BlockWork().plus(grid.store.work, consumers * late_boxes)
+        early_cycles = BLOCK_START_CYCLES / 2 + 2 * early.cycles(device)
+        early_cycles += _BARRIER_CYCLES * (boxes - late_boxes + 1)
+        late_cycles = 2 * late.cycles(device) + _BARRIER_CYCLES * (late_boxes - 1)
+        for steps in grid.split_steps(1, splits_k):
+            waves = ceil_div(grid.tiles * ceil_div(grid.k.tiles, steps), device.multiprocessors)
+            # A block's first tile has no stores to overlap, and its last tile's stores stand alone.
+            both = late.plus(step, steps)
+            overlapped = max(steps * step_cycles, both.cycles(device), late_cycles)
+            once = BLOCK_START_CYCLES + MEMORY_LATENCY_CYCLES + steps * step_cycles + late_cycles
+            alone = early_cycles + (once + (waves - 1) * overlapped) / waves
+            estimate = grid.estimate(1, steps, early.plus(both), alone)
+            schedule = partial(_schedule, grid, steps, late_boxes, pitch, estimate)
+            # The evidence from hardware is for the 16-bit instruction alone.
+            form = "WGMMA" if grid.instruction.element.itemsize == 2 else grid.instruction.name
+            yield GpuCandidate("hopper", form, estimate, partial(_idea, grid, late_boxes), schedule)
+
+
+def _step(grid: TileGrid) -> tuple[BlockWork, float]:
+    """Returns the work of a step of K, and its cycles."""
+    consumers, threads = _consumers(grid), _producers(grid) * WARPGROUP
+    arithmetic = grid.rows.size * grid.columns.size * grid.k.size / grid.instruction.rate
+    step = grid.step_work(BlockWork(arithmetic, consumers * (BOX + _width(grid)), 300))
     # A producer waits for each batch of copies that goes through its registers.
-    threads = _producers(grid) * WARPGROUP
     waits = sum(
         ceil_div(_copies(grid, load), _copies_at_once(grid, load))
         for load in grid.loads
-        if load.registers_per_copy(product)
+        if load.registers_per_copy(grid.product)
     )
     producing = waits * MEMORY_LATENCY_CYCLES * 0.6 + 2.5 * step.instructions / (threads / 32)
-    step_alone = max(step.cycles(device), producing, 2 * MEMORY_LATENCY_CYCLES / (stages - 1))
-    passes = consumers * columns // STAGED_COLUMNS
-    ends = stores.staging_work(grid.staging, rows * columns).plus(grid.store.work, passes)
-    ends_alone = BLOCK_START_CYCLES / 2 + 2 * ends.cycles(device) + 200 * passes / consumers
-
-    for steps in grid.split_steps(1, splits_k):
-        waves = ceil_div(grid.tiles * ceil_div(grid.k.tiles, steps), device.multiprocessors)
-        starting = (BLOCK_START_CYCLES + MEMORY_LATENCY_CYCLES) / waves
-        alone = ends_alone + steps * step_alone + starting
-        estimate = grid.estimate(1, steps, ends.plus(step, steps), alone)
-        schedule = partial(_schedule, grid, steps, pitch, estimate)
-        yield GpuCandidate("hopper", "WGMMA", estimate, partial(_idea, grid), schedule)
+    consuming = 0.0
+    if any(map(_is_in_registers, grid.loads)):
+        step = step.plus(BlockWork(instructions=30), consumers * WARPGROUP / 32)
+        consuming = arithmetic / consumers + _FRAGMENT_CYCLES
+    return step, max(step.cycles(grid.device), producing, consuming)
 
 
-def _schedule(grid: TileGrid, steps: int, pitch: int, estimate: LaunchEstimate) -> GpuSchedule:
-    producers, consumers = _producers(grid), grid.rows.size // BOX
-    shares = _REGISTERS if grid.columns.size == COLUMN_SIZES[-1] else _REGISTERS_WITH_FEWER_SUMS
+def _adjacent_rows(grid: TileGrid) -> int:
+    return 2 if any(map(_is_in_registers, grid.loads)) else 1
+
+
+def _schedule(
+    grid: TileGrid, steps: int, staged_boxes: int, pitch: int, estimate: LaunchEstimate
+) -> GpuSchedule:
+    producers, consumers = _producers(grid), _consumers(grid)
+    shares = _REGISTERS if _width(grid) == SIZES[-1] else _REGISTERS_WITH_FEWER_SUMS
     registers = shares.get((producers, consumers), (0, 0))
     shape, is_wide = grid.shape(1, steps, pitch)
-    stages = _stages(grid, pitch, is_wide)
-    constants: Fields = grid.constants(stages, _TABLE_STEPS, producers * WARPGROUP) | {
+    # Offsets are seldom wider than was foreseen, but their tables then take a box's room.
+    options = (_buffers(grid, x, pitch, is_wide) for x in range(staged_boxes, 0, -1))
+    buffers = next(x for x in options if x.stages >= _LEAST_STAGES)
+    warp_rows, warp_columns = _warp_tile(grid.staging.lanes)
+    constants: Fields = grid.constants(buffers.stages, _TABLE_STEPS, producers * WARPGROUP) | {
         "THREADS": (producers + consumers) * WARPGROUP,
         "PRODUCER_REGISTERS": registers[0],
         "CONSUMER_REGISTERS": registers[1],
-        "WARP_ROWS": 16,
-        "WARP_COLUMNS": grid.columns.size,
-        "ADJACENT_ROWS": 1,
+        "GIVES_B_FIRST": _is_in_registers(grid.loads[B]),
+        "FIRST_IN_REGISTERS": any(map(_is_in_registers, grid.loads)),
+        "WIDTH": _width(grid),
+        "STAGED_BOXES": buffers.staged_boxes,
+        "WARP_ROWS": warp_rows,
+        "WARP_COLUMNS": warp_columns,
+        "ADJACENT_ROWS": _adjacent_rows(grid),
     }
     for name, load in zip(("OperandA", "OperandB"), grid.loads, strict=True):
         constants[name]["AT_ONCE"] = _copies_at_once(grid, load)
+    late = f"{buffers.staged_boxes} of {_width(grid) // BOX} boxes stored during the next tile"
     return grid.schedule(
         "hopper",
-        f"{stages} stages; {producers} producer(s) and {consumers} consumer(s)",
+        f"{buffers.stages} stages; {producers} producer(s) and {consumers} consumer(s); {late}",
         shape=shape,
         constants=constants,
         is_wide=is_wide,
         blocks=min(shape["tasks"], grid.device.multiprocessors),
-        shared_bytes=_shared_bytes(grid, stages, is_wide, pitch),
+        shared_bytes=_shared_bytes(grid, buffers, is_wide, pitch),
         estimate=estimate,
         tensor_maps=tuple(load.tensor_map for load in grid.loads),
     )

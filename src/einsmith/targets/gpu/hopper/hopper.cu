@@ -1,13 +1,14 @@
 /* Hopper's kernel is persistent and warp-specialised: its blocks work through the tiles.
  *
  * Producer warpgroups fill a pipeline of stages, by TMA where boxes make up a tile and otherwise
- * vector by vector. Consumers each multiply 64 rows, and store them while the pipeline refills. */
-#include "kernels/load.cuh"
+ * vector by vector. Consumers multiply, and stage their results in boxes of 64 x 64. They write
+ * the last boxes of a tile while the tensor cores work on the next. */
+#include "hopper/products.cuh"
 #include "kernels/store.cuh"
 
-static_assert(INSTRUCTION == Instruction::WGMMA && TILE_K == 64);
+static_assert(INSTRUCTION == Instruction::WGMMA && TILE_K * sizeof(Element) == 128);
 
-static constexpr int WARPGROUP = 128, BOX = 64, CONSUMERS = TILE_ROWS / BOX;
+static constexpr int WARPGROUP = 128, BOX = 64, CONSUMERS = First::ROWS / BOX;
 static constexpr int PRODUCER_THREADS = THREADS - CONSUMERS * WARPGROUP;
 static constexpr int PRODUCER_BARRIER = 1, FIRST_CONSUMER_BARRIER = 2;
 
@@ -17,23 +18,29 @@ static constexpr bool THREADS_COPY = OperandA::COPY != Copy::TMA || OperandB::CO
 
 template <class Operand>
 static constexpr int TMA_BYTES =
-    Operand::COPY == Copy::TMA ? Operand::ROWS * BOX * sizeof(Element) : 0;
+    Operand::COPY == Copy::TMA ? Operand::ROWS * TILE_K * sizeof(Element) : 0;
 
 /* A thread announces a stage this many steps after it started copying to it. */
 static constexpr int LAG = USES_ASYNC ? STAGES / 2 : 0;
 static_assert(LAG <= STAGES - 2, "a consumer frees a stage only once it has the next");
 
+/* A consumer's part of a tile is a line of boxes, of which it has room to stage STAGED_BOXES. */
+static constexpr int OWN_ROWS = GIVES_B_FIRST ? WIDTH : BOX,
+                     OWN_COLUMNS = GIVES_B_FIRST ? BOX : WIDTH;
+static constexpr int BOXES = WIDTH / BOX, FIRST_LATE_BOX = BOXES - STAGED_BOXES;
+
 struct ResultTables {
-    EntryOfC rows[BOX], columns[TILE_COLUMNS];
+    EntryOfC rows[OWN_ROWS], columns[OWN_COLUMNS];
 };
 
-/* The staged results follow. Swizzling needs the stages to start on a multiple of 1024 bytes. */
+/* The operands' tables follow, if threads copy, and then the staged results. Swizzling needs the
+ * stages to start on a multiple of 1024 bytes. */
 struct alignas(16) Shared {
     Element stages[STAGES][STAGE_ELEMENTS];
     Barrier full[STAGES], empty[STAGES];
     ResultTables results[CONSUMERS];
-    OperandTables operands;
 };
+static constexpr int TABLE_BYTES = THREADS_COPY ? sizeof(OperandTables) : 0;
 
 /* A position in the pipeline is a stage, and the parity of its barriers' phase. */
 struct PipelineState {
@@ -51,12 +58,12 @@ static DEVICE void copy_boxes(const Shape &shape, const Side &side, const Tensor
                               int first_row, int first_k, int batch, Element *tile, Barrier *full) {
     if constexpr (Operand::COPY == Copy::TMA) {
         const auto k = divide(first_k, shape.digits[shape.k.group.first_digit].radix);
-        UNROLL for (int box = 0; box < Operand::ROWS / BOX; box++) {
-            const auto row =
-                divide(first_row + box * BOX, shape.digits[side.group.first_digit].radix);
+        constexpr int BOX_ROWS = Operand::K_MAJOR ? BOX : TILE_K;
+        UNROLL for (int first = 0; first < Operand::ROWS; first += BOX_ROWS) {
+            const auto row = divide(first_row + first, shape.digits[side.group.first_digit].radix);
             const int at[5] = {Operand::K_MAJOR ? k.rem : row.rem,
                                Operand::K_MAJOR ? row.rem : k.rem, row.quot, k.quot, batch};
-            tma_load(tile + box * BOX * BOX, &map, at, full);
+            tma_load(tile + first * TILE_K, &map, at, full);
         }
     }
 }
@@ -74,6 +81,19 @@ static DEVICE void copy_vectors(const Shape &shape, const Task &task,
             if (is_predicated) loader.template start<true>(first, k_table, tile, held);
             else loader.template start<false>(first, k_table, tile, held);
             loader.finish(first, k_table, tile, held);
+        }
+    }
+}
+
+/* wgmma would truncate float32 to TF32. TMA rounds what it copies, and so does each thread. */
+template <class Operand, class T> static DEVICE void round_copies(T *tile, unsigned thread) {
+    if constexpr (Operand::K_MAJOR && Operand::COPY != Copy::TMA) {
+        constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES;
+        T *own = tile + offset_in_tile<Operand>(thread / LANES, thread % LANES * VECTOR);
+        UNROLL_BY(4) for (int row = 0; row < Operand::ROWS; row += PRODUCER_THREADS / LANES) {
+            Vector<T, VECTOR> values = load<VECTOR>(own + row * TILE_K);
+            UNROLL for (int v = 0; v < VECTOR; v++) values.at[v] = round_to_tf32(values.at[v]);
+            store(own + row * TILE_K, values);
         }
     }
 }
@@ -102,7 +122,7 @@ static DEVICE void copy_step(const Shape &shape, const Task &task, int step, int
     copy_vectors<OperandA>(shape, task, task.a, tables.a_rows, tables.a_k[table_step],
                            is_predicated, thread, stage);
     copy_vectors<OperandB>(shape, task, task.b, tables.b_columns, tables.b_k[table_step],
-                           is_predicated, thread, stage + ELEMENTS_IN_TILE<OperandA>);
+                           is_predicated, thread, tile_in<OperandB>(stage));
     commit_copies();
 }
 
@@ -111,14 +131,19 @@ static DEVICE void produce(const Shape &shape, const Call &call, const TensorMap
     PipelineState state;
     [[maybe_unused]] PipelineState oldest;
     [[maybe_unused]] int unannounced = 0;
+    [[maybe_unused]] OperandTables *tables = (OperandTables *)(&shared + 1);
     [[maybe_unused]] const auto announce_oldest = [&] {
+        if constexpr (sizeof(Element) == 4) {
+            round_copies<OperandA>(shared.stages[oldest.stage], thread);
+            round_copies<OperandB>(tile_in<OperandB>(shared.stages[oldest.stage]), thread);
+        }
         fence_async_proxy();
         arrive(&shared.full[oldest.stage]);
         oldest.advance(), unannounced--;
     };
     for (unsigned number = block_index(); number < shape.tasks; number += block_count()) {
         const Task task = task_at(number, shape, call);
-        if constexpr (THREADS_COPY) tabulate_operands(shape, task, thread, shared.operands);
+        if constexpr (THREADS_COPY) tabulate_operands(shape, task, thread, *tables);
         KEEP_LOOP for (int step = 0; step < task.steps; step++, state.advance()) {
             Element *stage = shared.stages[state.stage];
             Barrier *full = &shared.full[state.stage];
@@ -129,78 +154,107 @@ static DEVICE void produce(const Shape &shape, const Call &call, const TensorMap
                 copy_boxes<OperandA>(shape, shape.rows, a_map, task.first_row, first_k, task.batch,
                                      stage, full);
                 copy_boxes<OperandB>(shape, shape.columns, b_map, task.first_column, first_k,
-                                     task.batch, stage + ELEMENTS_IN_TILE<OperandA>, full);
+                                     task.batch, tile_in<OperandB>(stage), full);
             }
             if constexpr (THREADS_COPY) {
-                copy_step(shape, task, step, thread, shared.operands, stage);
+                copy_step(shape, task, step, thread, *tables, stage);
                 wait_for_copies<LAG>();
                 if (++unannounced > LAG) announce_oldest();
             }
         }
     }
-    wait_for_copies<0>();
     if constexpr (THREADS_COPY) {
+        wait_for_copies<0>();
         while (unannounced) announce_oldest();
     }
 }
 
-/* Returns wgmma's descriptor of a slice of 16 values of K. Groups of 8 lines are 1024 bytes apart,
- * boxes are 8192, and the swizzle is of 128 bytes. */
-template <class Operand> static DEVICE unsigned long long describe(const Element *tile, int slice) {
-    const unsigned address = shared_address(tile) + slice * (Operand::K_MAJOR ? 32 : 2048);
-    const unsigned long long leading = Operand::K_MAJOR ? 0 : 8192, stride = 1024;
-    return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | 1ull << 62;
+static DEVICE void tabulate_results(const Shape &shape, const Task &task, int consumer, int thread,
+                                    ResultTables &tables) {
+    const Index first_row = task.first_row + (GIVES_B_FIRST ? 0 : consumer * BOX);
+    const Index first_column = task.first_column + (GIVES_B_FIRST ? consumer * BOX : 0);
+    KEEP_LOOP for (int i = thread; i < OWN_ROWS; i += WARPGROUP) {
+        tabulate<EntryOfA, EntryOfC>(shape, shape.rows, first_row, i, nullptr, tables.rows);
+    }
+    KEEP_LOOP for (int i = thread; i < OWN_COLUMNS; i += WARPGROUP) {
+        tabulate<EntryOfB, EntryOfC>(shape, shape.columns, first_column, i, nullptr,
+                                     tables.columns);
+    }
+}
+
+static DEVICE void stage_box(const Shape &shape, const Call &call, const Sums &sums, int box,
+                             unsigned thread, Staged *staging) {
+    Accumulator own[THREAD_ROWS][THREAD_COLUMNS];
+    UNROLL for (int at = 0; at < BOX / 2; at++) {
+        const int i = at % 2, j = at / 2;
+        own[GIVES_B_FIRST ? j : i][GIVES_B_FIRST ? i : j] = sums[i][box * BOX / 4 + j];
+    }
+    stage_sums(shape, call, own, GIVES_B_FIRST ? 0 : own_row(thread),
+               GIVES_B_FIRST ? own_row(thread) : 0, thread % 4, staging);
 }
 
 static DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned thread,
                            Shared &shared) {
     const int barrier = FIRST_CONSUMER_BARRIER + consumer;
     ResultTables &tables = shared.results[consumer];
-    Staged *staging = (Staged *)(&shared + 1) + consumer * BOX * (int)shape.staging_pitch;
-    float sums[THREAD_ROWS][THREAD_COLUMNS];
+    Staged *staging = (Staged *)((char *)(&shared + 1) + TABLE_BYTES);
+    const auto staging_of = [&](int box) {
+        const int place = consumer * STAGED_BOXES + larger(box - FIRST_LATE_BOX, 0);
+        return staging + place * BOX * (int)shape.staging_pitch;
+    };
+    Task staged = {}; /* The tables and the staged boxes are this task's. */
+    int unwritten = BOXES;
+    const auto write_boxes_before = [&](int end) {
+        KEEP_LOOP for (; unwritten < end; unwritten++) {
+            staged.c = as_base(staged.c); /* The compiler forgets that it is in global memory. */
+            write_results<BOX, BOX, WARPGROUP>(
+                shape, call, staged, staging_of(unwritten),
+                tables.rows + (GIVES_B_FIRST ? unwritten * BOX : 0),
+                tables.columns + (GIVES_B_FIRST ? 0 : unwritten * BOX), thread);
+        }
+    };
+
+    Sums sums;
+    unsigned fragments[SLICES][4];
     PipelineState state;
     for (unsigned number = block_index(); number < shape.tasks; number += block_count()) {
         const Task task = task_at(number, shape, call);
-        if (thread < BOX) {
-            tabulate<EntryOfA, EntryOfC>(shape, shape.rows, task.first_row + consumer * BOX, thread,
-                                         nullptr, tables.rows);
-        }
-        KEEP_LOOP for (int i = thread; i < TILE_COLUMNS; i += WARPGROUP) {
-            tabulate<EntryOfB, EntryOfC>(shape, shape.columns, task.first_column, i, nullptr,
-                                         tables.columns);
-        }
-
         int last_stage = 0;
         KEEP_LOOP for (int step = 0; step < task.steps; step++, state.advance()) {
-            const Element *a = shared.stages[state.stage] + consumer * BOX * BOX;
-            const Element *b = shared.stages[state.stage] + ELEMENTS_IN_TILE<OperandA>;
-            wait_for_phase(&shared.full[state.stage], state.parity);
-            wgmma_fence();
-            UNROLL for (int slice = 0; slice < TILE_K / SLICE_K; slice++) {
-                wgmma<TILE_COLUMNS, !OperandA::K_MAJOR, !OperandB::K_MAJOR>(
-                    Element{}, sums, describe<OperandA>(a, slice), describe<OperandB>(b, slice),
-                    step | slice);
+            if constexpr (FIRST_IN_REGISTERS) {
+                /* The fragments are in use until then. Another consumer's products fill the gap. */
+                wgmma_wait<0>();
+                if (step && thread % 32 == 0) arrive(&shared.empty[last_stage]);
             }
-            wgmma_commit();
-            wgmma_wait<1>();
-            if (step && thread % 32 == 0) arrive(&shared.empty[last_stage]);
+            wait_for_phase(&shared.full[state.stage], state.parity);
+            start_products(shared.stages[state.stage], consumer * BOX, thread, step, fragments,
+                           sums);
+            if constexpr (!FIRST_IN_REGISTERS) {
+                wgmma_wait<1>();
+                if (step && thread % 32 == 0) arrive(&shared.empty[last_stage]);
+            }
             last_stage = state.stage;
+            write_boxes_before(step + 1 < task.steps ? smaller(unwritten + 1, BOXES) : BOXES);
         }
+        sync_named<WARPGROUP>(barrier);
+        staged = task, unwritten = 0;
+        tabulate_results(shape, task, consumer, thread, tables);
+
         wgmma_wait<0>();
-        UNROLL for (int j = 0; j < THREAD_COLUMNS; j++) {
+        UNROLL for (int j = 0; j < WIDTH / 4; j++) {
             fence_operand(sums[0][j]), fence_operand(sums[1][j]);
         }
         if (thread % 32 == 0) arrive(&shared.empty[last_stage]);
-
-        UNROLL for (int first = 0; first < TILE_COLUMNS; first += STAGED_COLUMNS) {
-            stage_sums<STAGED_COLUMNS / 4>(shape, call, sums, first / 4, thread / 32 * WARP_ROWS, 0,
-                                           thread % 32, staging);
+        UNROLL for (int box = 0; box < BOXES; box++) {
+            stage_box(shape, call, sums, box, thread, staging_of(box));
+            if (box >= FIRST_LATE_BOX) continue;
             sync_named<WARPGROUP>(barrier);
-            write_results<BOX, STAGED_COLUMNS, WARPGROUP>(shape, call, task, staging, tables.rows,
-                                                          tables.columns + first, thread);
+            write_boxes_before(box + 1);
             sync_named<WARPGROUP>(barrier);
         }
+        sync_named<WARPGROUP>(barrier);
     }
+    write_boxes_before(BOXES);
 }
 
 template <class Given>

@@ -76,6 +76,10 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 /* Keeps the compiler from moving a use of a sum above the wait for it. */
 DEVICE void fence_operand(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void fence_operand(int &sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+/* Keeps the compiler from making a fragment after wgmma_fence. */
+DEVICE void fence_fragment(unsigned &word) { asm volatile("" : "+r"(word)::"memory"); }
 
 /* clang-format off */
 #define NAMES_64 \
@@ -92,40 +96,95 @@ DEVICE void fence_operand(float &sum) { asm volatile("" : "+f"(sum)::"memory"); 
     "%104, %105, %106, %107, %108, %109, %110, %111, " \
     "%112, %113, %114, %115, %116, %117, %118, %119, " \
     "%120, %121, %122, %123, %124, %125, %126, %127"
-#define SUMS_8(at) \
-    "+f"(sums[0][at]), "+f"(sums[0][at + 1]), "+f"(sums[1][at]), "+f"(sums[1][at + 1])
-#define SUMS_32(at) SUMS_8(at), SUMS_8(at + 2), SUMS_8(at + 4), SUMS_8(at + 6)
-#define SUMS_64 SUMS_32(0), SUMS_32(8)
-#define SUMS_128 SUMS_64, SUMS_32(16), SUMS_32(24)
-#define SUMS_192 SUMS_128, SUMS_32(32), SUMS_32(40)
-#define SUMS_256 SUMS_192, SUMS_32(48), SUMS_32(56)
-#define WGMMA(form, names, descriptors, adds_name, transposes, ...) \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds_name ", 0; " \
-                 "wgmma.mma_async.sync.aligned.m64n" form " {" names "}, " \
-                 descriptors ", adds, 1, 1, " transposes "; }" \
-                 : __VA_ARGS__ \
+#define SUMS_8(as, at) \
+    as(sums[0][at]), as(sums[0][at + 1]), as(sums[1][at]), as(sums[1][at + 1])
+#define SUMS_32(as, at) SUMS_8(as, at), SUMS_8(as, at + 2), SUMS_8(as, at + 4), SUMS_8(as, at + 6)
+#define SUMS_64(as) SUMS_32(as, 0), SUMS_32(as, 8)
+#define SUMS_128(as) SUMS_64(as), SUMS_32(as, 16), SUMS_32(as, 24)
+#define SUMS_192(as) SUMS_128(as), SUMS_32(as, 32), SUMS_32(as, 40)
+#define SUMS_256(as) SUMS_192(as), SUMS_32(as, 48), SUMS_32(as, 56)
+
+/* Each width tells a form the names of its sums, and of the six inputs that may follow them. */
+#define WGMMA_64(form, types, tail, as) \
+    form("64" types " {" NAMES_64, tail, "%32", "%33", "%34", "%35", "%36", "%37", SUMS_64(as))
+#define WGMMA_128(form, types, tail, as) \
+    form("128" types " {" NAMES_128, tail, "%64", "%65", "%66", "%67", "%68", "%69", SUMS_128(as))
+#define WGMMA_192(form, types, tail, as) \
+    form("192" types " {" NAMES_192, tail, "%96", "%97", "%98", "%99", "%100", "%101", SUMS_192(as))
+#define WGMMA_256(form, types, tail, as) \
+    form("256" types " {" NAMES_256, tail, "%128", "%129", "%130", "%131", "%132", "%133", \
+         SUMS_256(as))
+#define WGMMA(head, a, b, adds, tail) \
+    "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; " \
+    "wgmma.mma_async.sync.aligned.m64n" head "}, " a ", " b ", adds" tail "; }"
+#define TRANSPOSING(head, tail, x0, x1, x2, x3, x4, x5, ...) \
+    asm volatile(WGMMA(head, x0, x1, x2, tail ", " x3 ", " x4) : __VA_ARGS__ \
                  : "l"(a), "l"(b), "r"(adds), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED))
-#define WGMMA_64(types) WGMMA("64" types, NAMES_64, "%32, %33", "%34", "%35, %36", SUMS_64)
-#define WGMMA_128(types) WGMMA("128" types, NAMES_128, "%64, %65", "%66", "%67, %68", SUMS_128)
-#define WGMMA_192(types) WGMMA("192" types, NAMES_192, "%96, %97", "%98", "%99, %100", SUMS_192)
-#define WGMMA_256(types) WGMMA("256" types, NAMES_256, "%128, %129", "%130", "%131, %132", SUMS_256)
+#define FROM_SHARED(head, tail, x0, x1, x2, x3, x4, x5, ...) \
+    asm volatile(WGMMA(head, x0, x1, x2, tail) : __VA_ARGS__ : "l"(a), "l"(b), "r"(adds))
+#define FROM_REGISTERS(head, tail, x0, x1, x2, x3, x4, x5, ...) \
+    asm volatile(WGMMA(head, "{" x0 ", " x1 ", " x2 ", " x3 "}", x4, x5, tail) : __VA_ARGS__ \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds))
+#define ON_BYTES(width, form) \
+    do { \
+        if constexpr (is_signed<OfA> && is_signed<OfB>) width(form, "k32.s32.s8.s8", "", "+r"); \
+        else if constexpr (is_signed<OfA>) width(form, "k32.s32.s8.u8", "", "+r"); \
+        else if constexpr (is_signed<OfB>) width(form, "k32.s32.u8.s8", "", "+r"); \
+        else width(form, "k32.s32.u8.u8", "", "+r"); \
+    } while (false)
 /* clang-format on */
 
-/* A warpgroup starts a 64 x 16 by 16 x WIDTH product of the matrices in shared memory that `a` and
- * `b` describe. Each warp has 16 rows of the sums, laid out as mma's are. */
+/* A warpgroup starts a 64 x K by K x WIDTH product, where K has 32 bytes. `b` describes a matrix in
+ * shared memory. So does `a`, or it is a fragment in registers, which must not change until the
+ * wait. Each warp has 16 rows of the fragment and of the sums, laid out as mma's are. */
 template <int WIDTH, int A_TRANSPOSED, int B_TRANSPOSED>
 DEVICE void wgmma(Half, float (&sums)[2][WIDTH / 4], unsigned long long a, unsigned long long b,
                   int adds) {
-    if constexpr (WIDTH == 64) WGMMA_64("k16.f32.f16.f16");
-    if constexpr (WIDTH == 128) WGMMA_128("k16.f32.f16.f16");
-    if constexpr (WIDTH == 192) WGMMA_192("k16.f32.f16.f16");
-    if constexpr (WIDTH == 256) WGMMA_256("k16.f32.f16.f16");
+    if constexpr (WIDTH == 64) WGMMA_64(TRANSPOSING, "k16.f32.f16.f16", ", 1, 1", "+f");
+    if constexpr (WIDTH == 128) WGMMA_128(TRANSPOSING, "k16.f32.f16.f16", ", 1, 1", "+f");
+    if constexpr (WIDTH == 192) WGMMA_192(TRANSPOSING, "k16.f32.f16.f16", ", 1, 1", "+f");
+    if constexpr (WIDTH == 256) WGMMA_256(TRANSPOSING, "k16.f32.f16.f16", ", 1, 1", "+f");
 }
 template <int WIDTH, int A_TRANSPOSED, int B_TRANSPOSED>
 DEVICE void wgmma(BFloat16, float (&sums)[2][WIDTH / 4], unsigned long long a, unsigned long long b,
                   int adds) {
-    if constexpr (WIDTH == 64) WGMMA_64("k16.f32.bf16.bf16");
-    if constexpr (WIDTH == 128) WGMMA_128("k16.f32.bf16.bf16");
-    if constexpr (WIDTH == 192) WGMMA_192("k16.f32.bf16.bf16");
-    if constexpr (WIDTH == 256) WGMMA_256("k16.f32.bf16.bf16");
+    if constexpr (WIDTH == 64) WGMMA_64(TRANSPOSING, "k16.f32.bf16.bf16", ", 1, 1", "+f");
+    if constexpr (WIDTH == 128) WGMMA_128(TRANSPOSING, "k16.f32.bf16.bf16", ", 1, 1", "+f");
+    if constexpr (WIDTH == 192) WGMMA_192(TRANSPOSING, "k16.f32.bf16.bf16", ", 1, 1", "+f");
+    if constexpr (WIDTH == 256) WGMMA_256(TRANSPOSING, "k16.f32.bf16.bf16", ", 1, 1", "+f");
+}
+
+/* The operands must have been rounded to TF32. */
+template <int WIDTH>
+DEVICE void wgmma_tf32(float (&sums)[2][WIDTH / 4], unsigned long long a, unsigned long long b,
+                       int adds) {
+    if constexpr (WIDTH == 64) WGMMA_64(FROM_SHARED, "k8.f32.tf32.tf32", ", 1, 1", "+f");
+    if constexpr (WIDTH == 128) WGMMA_128(FROM_SHARED, "k8.f32.tf32.tf32", ", 1, 1", "+f");
+    if constexpr (WIDTH == 192) WGMMA_192(FROM_SHARED, "k8.f32.tf32.tf32", ", 1, 1", "+f");
+    if constexpr (WIDTH == 256) WGMMA_256(FROM_SHARED, "k8.f32.tf32.tf32", ", 1, 1", "+f");
+}
+template <int WIDTH>
+DEVICE void wgmma_tf32(float (&sums)[2][WIDTH / 4], const unsigned (&a)[4], unsigned long long b,
+                       int adds) {
+    if constexpr (WIDTH == 64) WGMMA_64(FROM_REGISTERS, "k8.f32.tf32.tf32", ", 1, 1", "+f");
+    if constexpr (WIDTH == 128) WGMMA_128(FROM_REGISTERS, "k8.f32.tf32.tf32", ", 1, 1", "+f");
+    if constexpr (WIDTH == 192) WGMMA_192(FROM_REGISTERS, "k8.f32.tf32.tf32", ", 1, 1", "+f");
+    if constexpr (WIDTH == 256) WGMMA_256(FROM_REGISTERS, "k8.f32.tf32.tf32", ", 1, 1", "+f");
+}
+
+template <int WIDTH, class OfA, class OfB>
+DEVICE void wgmma_8_bit(OfA, OfB, int (&sums)[2][WIDTH / 4], unsigned long long a,
+                        unsigned long long b, int adds) {
+    if constexpr (WIDTH == 64) ON_BYTES(WGMMA_64, FROM_SHARED);
+    if constexpr (WIDTH == 128) ON_BYTES(WGMMA_128, FROM_SHARED);
+    if constexpr (WIDTH == 192) ON_BYTES(WGMMA_192, FROM_SHARED);
+    if constexpr (WIDTH == 256) ON_BYTES(WGMMA_256, FROM_SHARED);
+}
+template <int WIDTH, class OfA, class OfB>
+DEVICE void wgmma_8_bit(OfA, OfB, int (&sums)[2][WIDTH / 4], const unsigned (&a)[4],
+                        unsigned long long b, int adds) {
+    if constexpr (WIDTH == 64) ON_BYTES(WGMMA_64, FROM_REGISTERS);
+    if constexpr (WIDTH == 128) ON_BYTES(WGMMA_128, FROM_REGISTERS);
+    if constexpr (WIDTH == 192) ON_BYTES(WGMMA_192, FROM_REGISTERS);
+    if constexpr (WIDTH == 256) ON_BYTES(WGMMA_256, FROM_REGISTERS);
 }

@@ -110,4 +110,5 @@ template <int PENDING> DEVICE void wait_for_copies() {}
 template <class T> DEVICE T *as_base(T *global) { return global; }
 template <class T> DEVICE T read_together(const T *at) { return *at; }
 template <int BYTES> __device__ void copy_async(void *to, const void *from, int wanted);
+__device__ unsigned permute_bytes(unsigned low, unsigned high, unsigned selectors);
 template <bool TRANSPOSES, class To> __device__ void ldmatrix(const void *row, To &to);

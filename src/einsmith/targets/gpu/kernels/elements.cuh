@@ -2,13 +2,13 @@
 
 enum { A, B, C }; /* the tensors of C = alpha * A B + beta * C */
 
-enum class Instruction { FMA, MMA_FLOAT64, MMA_TF32, MMA_16_BIT, WGMMA, MFMA };
+enum class Instruction { FMA, MMA_FLOAT64, MMA_TF32, MMA_16_BIT, MMA_8_BIT, WGMMA, MFMA };
 
 /* How a tile reaches shared memory. */
 enum class Copy {
     ASYNC,     /* aligned vectors, with no stop on the way */
     REGISTERS, /* aligned vectors that are converted or scattered on the way, or single elements */
-    SHIFTED,   /* eight adjacent 16-bit elements at any address, cut out of two aligned vectors */
+    SHIFTED,   /* 16 bytes of narrow elements at any address, cut out of two aligned vectors */
     TMA,       /* boxes of a tensor, by Hopper's Tensor Memory Accelerator */
 };
 

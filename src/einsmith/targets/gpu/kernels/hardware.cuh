@@ -42,6 +42,11 @@ DEVICE unsigned funnel_shift(unsigned low, unsigned high, int bits) {
     return __funnelshift_r(low, high, bits);
 }
 
+/* Returns four of the eight bytes of `high:low`. Each hexadecimal digit selects one. */
+DEVICE unsigned permute_bytes(unsigned low, unsigned high, unsigned selectors) {
+    return __byte_perm(low, high, selectors);
+}
+
 DEVICE char *shared_memory() {
     extern __shared__ __align__(16) char memory[];
     return memory;
@@ -160,7 +165,7 @@ template <bool TRANSPOSES, int COUNT> DEVICE void ldmatrix(const void *row, unsi
  *   a      rows g and g + 8 in the first half of K, then both in the second half
  *   b      column g in the first half of K, then in the second
  *
- * Within a half it has element t, or for 16-bit types the pair 2t and 2t + 1. */
+ * Within a half it has element t, or for narrow types the t-th word of elements. */
 #define MMA(form, sum, operand)                                                                    \
     asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "                 \
         "{%0, %1, %2, %3};"                                                                        \
@@ -186,6 +191,18 @@ DEVICE void mma(Half, float (&sums)[4], const unsigned (&a)[4], const unsigned (
 
 DEVICE void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
     MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", "r");
+}
+
+template <class Byte> constexpr bool is_signed = Byte(-1) < Byte(1);
+
+/* The first two arguments give the operands' types. The sums wrap around. */
+template <class OfA, class OfB>
+DEVICE void mma_8_bit(OfA, OfB, int (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    if constexpr (is_signed<OfA> && is_signed<OfB>)
+        MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", "r");
+    else if constexpr (is_signed<OfA>) MMA("m16n8k32.row.col.s32.s8.u8.s32", "+r", "r");
+    else if constexpr (is_signed<OfB>) MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r", "r");
+    else MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r", "r");
 }
 
 #define AS_WORD(x) "r"(__float_as_uint(x))

@@ -6,9 +6,10 @@
 
 template <class Operand> static DEVICE int offset_in_tile(int row, int k) {
     if constexpr (INSTRUCTION == Instruction::WGMMA) {
-        /* Hopper wants boxes of 64 lines of 128 bytes, in its 128-byte swizzle. */
-        const int line = Operand::K_MAJOR ? row % 64 : k, along = Operand::K_MAJOR ? k : row % 64;
-        return row / 64 * 64 * 64 + line * 64 + (along ^ line % 8 * 8);
+        /* Hopper wants lines of 128 bytes, in its 128-byte swizzle. */
+        const int line = Operand::K_MAJOR ? row : row / TILE_K * TILE_K + k;
+        const int along = Operand::K_MAJOR ? k : row % TILE_K;
+        return line * TILE_K + (along ^ line % 8 * (TILE_K / 8));
     } else {
         /* The pitch pads the lines, which keeps the banks apart. */
         return Operand::K_MAJOR ? row * Operand::PITCH + k : k * Operand::PITCH + row;
@@ -38,13 +39,12 @@ template <class Operand, int THREAD_COUNT> struct Loader {
     struct Held {
         Words words;
         [[maybe_unused]] unsigned low_words[4], high_words[4];
-        [[maybe_unused]] int
-            marks; /* four bits each for the shift, and a Source's `end` and `first` */
+        [[maybe_unused]] int marks; /* a byte each for the shift, and a Source's `end` and `first` */
     };
 
-    /* The shift is even, so its lowest bit is free. In the first of the copies that start together,
-     * it says that one of them was too near an end of the array to be read in aligned vectors. */
-    static constexpr int LEFT_OUT = 1;
+    /* This bit of the marks, in the first of the copies that start together, says that one of them
+     * was too near an end of the array to be read in aligned vectors. */
+    static constexpr int LEFT_OUT = 16;
 
     /* The elements of a vector from `first` up to `end` exist. */
     struct Source {
@@ -150,7 +150,8 @@ template <class Operand, int THREAD_COUNT> struct Loader {
         } else if constexpr (COPY == Copy::REGISTERS) {
             held.words = load_or_zero(source.end, (const Words *)from);
         } else {
-            held.marks = (source.first * 16 + source.end) * 16 + (source.offset & 7) * 2;
+            const int shift = (source.offset & (VECTOR - 1)) * sizeof(Stored);
+            held.marks = (source.first * 256 + source.end) * 256 + shift;
             const Unsigned low = low_of(source), high = high_of(source);
             if (source.end && low < aligned_size) read_aligned(data + low, held.low_words);
             if (source.end && high < aligned_size) read_aligned(data + high, held.high_words);
@@ -197,7 +198,7 @@ template <class Operand, int THREAD_COUNT> struct Loader {
         UNROLL for (int i = 0; i < VECTOR; i++) {
             const bool exists = source.first <= i && i < source.end;
             values.at[i] = reinterpret<Element>(
-                load_or_zero(exists, (const Bits<2> *)(data + source.offset) + i));
+                load_or_zero(exists, (const Bits<sizeof(Stored)> *)(data + source.offset) + i));
         }
         write(copy, tile, values);
     }
@@ -223,25 +224,25 @@ template <class Operand, int THREAD_COUNT> struct Loader {
 
     /* Registers cannot be indexed, so the shift is made one bit at a time. */
     static DEVICE Vector<Element, VECTOR> realign(const Held &held) {
-        const int end = held.marks >> 4 & 15, shift = held.marks;
+        const int shift = held.marks;
         unsigned words[8];
         UNROLL for (int i = 0; i < 4; i++) words[i] = held.low_words[i],
                                            words[i + 4] = held.high_words[i];
         UNROLL for (int i = 0; i < 6; i++) words[i] = either(shift & 8, words[i + 2], words[i]);
         UNROLL for (int i = 0; i < 5; i++) words[i] = either(shift & 4, words[i + 1], words[i]);
-        Vector<unsigned, 4> pairs;
+        Vector<unsigned, 4> cut;
         UNROLL for (int i = 0; i < 4; i++) {
-            pairs.at[i] = funnel_shift(words[i], words[i + 1], (shift & 2) * 8);
+            cut.at[i] = funnel_shift(words[i], words[i + 1], (shift & (4 - sizeof(Stored))) * 8);
         }
-        if (held.marks >> 4 != VECTOR) {
-            UNROLL for (int i = 0; i < 4; i++) {
-                pairs.at[i] &= end > 2 * i + 1 ? ~0u : end > 2 * i ? 0xffffu : 0u;
-                if constexpr (Operand::BOUND_ALONG_VECTORS >= 0) {
-                    const int first = held.marks >> 8;
-                    pairs.at[i] &= first <= 2 * i ? ~0u : first <= 2 * i + 1 ? 0xffff0000u : 0u;
-                }
+        if (held.marks >> 8 != VECTOR) {
+            constexpr int BITS = 8 * sizeof(Stored);
+            const int first = Operand::BOUND_ALONG_VECTORS >= 0 ? held.marks >> 16 : 0;
+            const int end = held.marks >> 8 & 255;
+            UNROLL for (int i = 0; i < VECTOR; i++) {
+                const unsigned own = ~0u >> (32 - BITS) << i * BITS % 32;
+                cut.at[i * BITS / 32] &= first <= i && i < end ? ~0u : ~own;
             }
         }
-        return reinterpret<Vector<Element, VECTOR>>(pairs);
+        return reinterpret<Vector<Element, VECTOR>>(cut);
     }
 };

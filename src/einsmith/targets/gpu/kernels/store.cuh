@@ -6,7 +6,6 @@
  * and ADJACENT_COLUMNS columns at a time. */
 static constexpr int THREAD_ROWS = WARP_ROWS / LANES_DOWN,
                      THREAD_COLUMNS = WARP_COLUMNS / LANES_ACROSS;
-static constexpr bool LANES_GO_DOWN = INSTRUCTION == Instruction::MFMA;
 
 static DEVICE int lane_down(int lane) {
     return LANES_GO_DOWN ? lane % LANES_DOWN : lane / LANES_ACROSS;
@@ -29,19 +28,20 @@ static DEVICE Accumulator sum_at(const Accumulator (&sums)[THREAD_ROWS][THREAD_C
     return sums[i][j];
 }
 
-/* Stages the COUNT of a thread's columns from `first` on. STAGED_TOGETHER of them, STAGED_APART
- * from one another in its registers, are adjacent in the result: its own neighbours, or if the
- * columns' digits are exchanged, sums of several instructions. Transposing those costs nothing. */
-template <int COUNT, class Sums>
-static DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, int first,
-                              int warp_row, int warp_column, int lane, Staged *staging) {
+/* Stages a thread's sums. STAGED_TOGETHER of them, STAGED_APART from one another in its registers,
+ * are adjacent in the result: its own neighbours, or if the columns' digits are exchanged, sums of
+ * several instructions. Transposing those costs nothing. */
+template <class Sums>
+static DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, int warp_row,
+                              int warp_column, int lane, Staged *staging) {
     const int own_column = warp_column + column_of_sum(0, lane);
     Staged *rows[THREAD_ROWS];
     UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
-        const int row = in_second_order(shape.rows, warp_row + row_of_sum(i, lane));
+        int row = warp_row + row_of_sum(i, lane);
+        if constexpr (EXCHANGES_ROWS) row = in_second_order(shape.rows, row);
         rows[i] = staging + (row * (int)shape.staging_pitch + (EXCHANGES_COLUMNS ? 0 : own_column));
     }
-    UNROLL for (int j = 0; j < COUNT; j++) {
+    UNROLL for (int j = 0; j < THREAD_COLUMNS; j++) {
         if (j / STAGED_APART % STAGED_TOGETHER) continue;
         int column = column_of_sum(j, 0);
         if constexpr (EXCHANGES_COLUMNS) {
@@ -51,7 +51,7 @@ static DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &
         UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
             Vector<Sum, STAGED_TOGETHER> values;
             UNROLL for (int v = 0; v < STAGED_TOGETHER; v++) {
-                values.at[v] = convert<Sum>(sum_at(sums, i, first + j + v * STAGED_APART));
+                values.at[v] = convert<Sum>(sum_at(sums, i, j + v * STAGED_APART));
                 if constexpr (IS_SCALED) values.at[v] = scale(values.at[v], call.alpha);
             }
             store(rows[i] + column, convert_each<Staged>(values));

@@ -38,6 +38,7 @@ _MOST_STAGED_BYTES = 32 << 10
 _MOST_COPIES_ON_AMD = 24  # Each predicate takes two of about a hundred scalar registers.
 _MOST_STAGES = 4
 _BARRIER_CYCLES = 60
+_PACKING = {1: 3, 2: 1}  # So many instructions pack a register, by the elements' bytes.
 
 
 def _number_of(grid: TileGrid, warps: WarpTile) -> str:
@@ -126,7 +127,8 @@ def _table_steps(stages: int) -> int:
 
 
 def _shared_bytes(grid: TileGrid, stages: int, steps: int, is_wide: bool, pitch: int) -> int:
-    tables = grid.table_bytes(_table_steps(stages), grid.rows.size + grid.columns.size, is_wide)
+    tables = grid.operand_table_bytes(_table_steps(stages), is_wide)
+    tables += grid.result_table_bytes(grid.rows.size + grid.columns.size, is_wide)
     return tables + max(min(stages, steps) * grid.stage_bytes, grid.staged_bytes(pitch))
 
 
@@ -238,11 +240,14 @@ def _step_work(grid: TileGrid, warps: WarpTile) -> BlockWork:
             width = VECTOR_BYTES if load.k_major else adjacent_rows(instruction, load, rows) * size
             own = warps.number * rows * k * size / LINE_BYTES
             passes += own * max(1, 4 / width)
-            instructions += own * (4 / width + (size == 2 and not load.k_major))
+            instructions += own * (4 / width + (0 if load.k_major else _PACKING.get(size, 0)))
         instructions += 2 * products / (instruction.mfma.side**2 * instruction.mfma.k)
     else:
         instructions = products * instruction.real_products / (16 * 8 * instruction.k)
-        instructions += passes / 4 if size == 2 else read / WARP * (1 + (size == 4))
+        instructions += passes / 4 if size <= 2 else read / WARP * (1 + (size == 4))
+        for load, rows in zip(grid.loads, (warps.rows, warps.columns), strict=True):
+            if size == 1 and not load.k_major:  # Each register's bytes are then permuted.
+                instructions += warps.number * rows * k / LINE_BYTES
     arithmetic = products / instruction.rate
     if instruction.accumulator.itemsize > size >= 4:
         arithmetic = max(arithmetic, read * size / 4 / 16) + read / 64  # 16 conversions a cycle

@@ -15,11 +15,12 @@ static constexpr int BLOCKS_DOWN = WARP_ROWS / MFMA_SIDE, BLOCKS_ACROSS = WARP_C
 static constexpr int INTERLEAVED_ROWS = ADJACENT_ROWS,
                      INTERLEAVED_COLUMNS = ADJACENT_COLUMNS / MFMA_TOGETHER;
 
-/* The builtins take bfloat16 as its bits. */
+/* The builtins take bfloat16 as its bits, and bytes packed in an integer. */
 using Item = Either<is_same<Element, Half>, _Float16, Either<sizeof(Element) == 2, short, Element>>;
 typedef Accumulator Block __attribute__((vector_size(SUMS_IN_BLOCK * sizeof(Accumulator))));
 typedef Item Items __attribute__((vector_size(ITEMS * sizeof(Item))));
-using MfmaOperand = Either<ITEMS == 1, Item, Items>;
+using MfmaOperand =
+    Either<sizeof(Item) == 1, Either<ITEMS == 4, int, long>, Either<ITEMS == 1, Item, Items>>;
 
 /* A lane holds these registers of one slice of K. */
 template <int COUNT> struct Fragments {

@@ -1,6 +1,6 @@
 /* A warp reads a slice of its operands from shared memory into fragments, and adds their product to
  * its accumulators, on the tensor cores or by plain multiply-adds. */
-#include "kernels/load.cuh"
+#include "kernels/bytes.cuh"
 #include "kernels/store.cuh"
 
 /* A lane holds these registers of one slice of K. */
@@ -54,7 +54,7 @@ static DEVICE void read_blocks(const T *corner, int lane, Fragments<COUNT, 2> &t
     }
 }
 
-/* 16-bit blocks come several at once, in the order in which mma wants their registers. */
+/* Blocks of narrow types come several at once, in the order in which mma wants their registers. */
 template <class Operand, int BLOCKS, bool HALVES_FIRST, int COUNT>
 static DEVICE void read_matrices(const Element *corner, int lane, int first,
                                  Fragments<COUNT, 2> &to) {
@@ -63,7 +63,7 @@ static DEVICE void read_matrices(const Element *corner, int lane, int first,
     };
     const auto half_of = [](int matrix) { return HALVES_FIRST ? matrix % 2 : matrix / 2; };
     const Element *own = corner
-        + (offset_in_tile<Operand>(8 * block_of(lane / 8), 8 * half_of(lane / 8))
+        + (offset_in_tile<Operand>(8 * block_of(lane / 8), SLICE_K / 2 * half_of(lane / 8))
            + lane % 8 * Operand::PITCH);
     unsigned matrices[2 * BLOCKS];
     ldmatrix<!Operand::K_MAJOR>(own + offset_in_tile<Operand>(8 * first, 0), matrices);
@@ -80,7 +80,15 @@ static DEVICE void read_slice(const Element *tile, int warp_row, int slice, int 
         read_rows<Operand, ADJACENT_ROWS>(corner, lane, row_of_sum, to);
     } else if constexpr (!USES_MMA) {
         read_rows<Operand, sizeof(Element) < 16 ? 2 : 1>(corner, lane, column_of_sum, to);
-    } else if constexpr (INSTRUCTION == Instruction::MMA_16_BIT) {
+    } else if constexpr (INSTRUCTION == Instruction::MMA_8_BIT && !Operand::K_MAJOR) {
+        /* Two blocks interleave their rows. */
+        UNROLL for (int i = 0; i < COUNT; i += 2) {
+            unsigned four[4];
+            read_transposed_bytes<Operand>(corner, 8 * i, 0, lane, four);
+            UNROLL for (int v = 0; v < 4; v++) to.at[i + v % 2][v / 2] = four[v];
+        }
+    } else if constexpr (INSTRUCTION == Instruction::MMA_16_BIT
+                         || INSTRUCTION == Instruction::MMA_8_BIT) {
         UNROLL for (int i = 0; i + 2 <= COUNT; i += 2) {
             read_matrices<Operand, 2, TENSOR == B>(corner, lane, i, to);
         }
@@ -114,6 +122,8 @@ static DEVICE void multiply_blocks(T (&sums)[4], const R (&a)[4], const R (&b)[2
         mma_f64(sums, a, b);
     } else if constexpr (INSTRUCTION == Instruction::MMA_TF32) {
         mma_tf32(sums, a, b);
+    } else if constexpr (INSTRUCTION == Instruction::MMA_8_BIT) {
+        mma_8_bit(TypeOfA{}, TypeOfB{}, sums, a, b);
     } else {
         mma(Element{}, sums, a, b);
     }
@@ -125,11 +135,13 @@ static DEVICE void multiply_slice(const OfA &a, const OfB &b,
     if constexpr (USES_MMA) {
         UNROLL for (int i = 0; i < THREAD_ROWS; i += 2) {
             const Register rows[4] = {a.at[i][0], a.at[i + 1][0], a.at[i][1], a.at[i + 1][1]};
-            UNROLL for (int j = 0; j < THREAD_COLUMNS; j += 2) {
+            UNROLL for (int block = 0; block < THREAD_COLUMNS / 2; block++) {
+                constexpr int APART = ADJACENT_COLUMNS / 2; /* So many blocks interleave. */
+                const int j = block / APART * ADJACENT_COLUMNS + block % APART;
                 T four[4];
-                UNROLL for (int v = 0; v < 4; v++) four[v] = sums[i + v / 2][j + v % 2];
-                multiply_blocks(four, rows, b.at[j / 2]);
-                UNROLL for (int v = 0; v < 4; v++) sums[i + v / 2][j + v % 2] = four[v];
+                UNROLL for (int v = 0; v < 4; v++) four[v] = sums[i + v / 2][j + v % 2 * APART];
+                multiply_blocks(four, rows, b.at[block]);
+                UNROLL for (int v = 0; v < 4; v++) sums[i + v / 2][j + v % 2 * APART] = four[v];
             }
         }
     } else {

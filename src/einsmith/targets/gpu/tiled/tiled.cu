@@ -128,7 +128,7 @@ template <class Given> static DEVICE void run(const Call &call, const Given &giv
         const unsigned column = warp_column - first;
         sync_block();
         if (STAGED_COLUMNS == TILE_COLUMNS || column < STAGED_COLUMNS)
-            stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, warp_row, column, lane, staging);
+            stage_sums(shape, call, sums, warp_row, column, lane, staging);
         sync_block();
         write_results<TILE_ROWS, STAGED_COLUMNS, THREADS>(shape, call, task, staging, tables.c_rows,
                                                           tables.c_columns + first, thread);

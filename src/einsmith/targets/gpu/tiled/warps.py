@@ -33,7 +33,7 @@ def warp_options(
     The tile's columns are staged `staged` at a time, so no warp may straddle two such parts.
     """
     # Operands that are converted, or parted into real and imaginary, are held in both forms.
-    copies = 1.5 if instruction.kind in ("MMA_16_BIT", "MMA_FLOAT64") else 2.0
+    copies = 1.5 if instruction.kind in ("MMA_16_BIT", "MMA_8_BIT", "MMA_FLOAT64") else 2.0
     copies += instruction.kind != "FMA" and instruction.element.kind == "c"
     (block_rows, block_columns), lanes = instruction.block, instruction.lanes
     best: dict[int, WarpTile] = {}
@@ -59,15 +59,19 @@ def warp_options(
 
 def adjacent_rows(instruction: GpuInstruction, load: TileLoad, warp_rows: int) -> int:
     """Returns how many of a lane's rows one read serves, if the operand is not K-major."""
-    if load.k_major or instruction.kind not in ("FMA", "MFMA"):
+    if load.k_major or instruction.kind not in ("FMA", "MFMA", "MMA_8_BIT"):
         return 1
+    if instruction.kind == "MMA_8_BIT":
+        return 2
     return gcd(warp_rows // instruction.lanes.down, VECTOR_BYTES // instruction.element.itemsize)
 
 
 def lanes_over(instruction: GpuInstruction, load_of_b: TileLoad, warp_columns: int) -> LaneLayout:
-    """Returns the lanes' layout, in which MFMA's blocks may interleave along the columns."""
+    """Returns the lanes' layout, in which blocks may interleave along the columns."""
     lanes = instruction.lanes
-    interleaved = adjacent_rows(instruction, load_of_b, warp_columns) if instruction.mfma else 1
+    if instruction.kind == "FMA":
+        return lanes
+    interleaved = adjacent_rows(instruction, load_of_b, warp_columns)
     return lanes._replace(adjacent_columns=lanes.adjacent_columns * interleaved)
 
 
