@@ -9,7 +9,10 @@ from plans import plan_for
 from support import PAIR_ROLES, seeds
 
 from einsmith.bench.suites import suite
+from einsmith.frontends.presets import in_variant, read_problem
 from einsmith.frontends.problem import make_problem, parse_sizes
+from einsmith.planning import tuned
+from einsmith.planning.order import Strategy
 from einsmith.planning.target import Policy
 from einsmith.reports.explanation.plans import explain
 from einsmith.targets.gpu.build import sources_of
@@ -38,6 +41,10 @@ def first(*arguments, **options):
         ("float16", "cuda:sm_90", "WGMMA"),
         ("float16", "cuda:sm_120", "MMA_16_BIT"),
         ("float16", "cuda:sm_75", "FMA"),
+        ("int8", "cuda:sm_80", "MMA_8_BIT"),
+        ("uint8", "cuda:sm_90", "WGMMA"),
+        ("int8", "hip:gfx908", "MFMA"),
+        ("int16", "cuda:sm_90", "FMA"),
     ],
 )
 def test_the_instruction_suits_the_type_and_the_card(dtype, target, instruction):
@@ -62,6 +69,50 @@ def test_tf32_only_on_request():
 )
 def test_evidence_claims_only_the_forms_that_ran(text, dtype, ending):
     assert evidence_for(first(text, "m=4096 n=4096 k=4096", dtype)).endswith(ending)
+
+
+def test_large_products_overlap_their_stores_and_take_tf32_on_wgmma():
+    assert first("mk,kn", "m=4096 n=4096 k=1024", "bfloat16").constants["STAGED_BOXES"] == 4
+    for text, is_b_first in (("mk,nk", False), ("km,nk", False), ("mk,kn", True)):
+        constants = first(text, "m=4096 n=4096 k=4096", "float32", allows_tf32=True).constants
+        assert (constants["INSTRUCTION"].member, constants["GIVES_B_FIRST"]) == (
+            "WGMMA",
+            is_b_first,
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes", "copies"),
+    [
+        ("bfae,cedf->dcba", dict.fromkeys("abcdef", 72), 1),
+        ("bfea,ecdf->dcba", dict.fromkeys("abcdef", 72), 0),
+        ("bfae,cedf->dcba", dict.fromkeys("abcdef", 16), 0),
+        ("mk,kn", dict.fromkeys("mnk", 7001), 2),
+    ],
+)
+def test_an_operand_is_copied_only_where_that_pays(text, sizes, copies):
+    assert len(plan(text, sizes, "bfloat16").launches) == 1 + copies
+    if copies:
+        limited = Strategy(memory_limit=10**6)
+        assert len(plan(text, sizes, "bfloat16", strategy=limited).launches) == 1
+
+
+def test_a_step_that_was_tuned_as_it_lies_is_not_copied(tmp_path, monkeypatch):
+    case = "bfae,cedf->dcba", dict.fromkeys("abcdef", 72), "bfloat16"
+    monkeypatch.setenv("EINSMITH_CACHE_DIR", str(tmp_path))
+    with tuned.watching() as watch:
+        plan(*case, strategy=Strategy(memory_limit=10**6))
+    ((_, choice),) = watch.choices.values()
+    tuned.save(choice, choice.neighbours({})[1], 1.1)
+    assert len(plan(*case).launches) == 1
+
+
+@pytest.mark.parametrize("which", ["input-grad", "filter-grad"])
+def test_gradients_with_channels_first_copy_whole_vectors(which):
+    layer = read_problem("conv", parse_sizes("n=64 c=128 m=128 h=56 w=56 r=3 s=3 pad=1"))
+    planned = plan_for(in_variant(layer, which, "channels-first"), "bfloat16", "cuda:sm_90")
+    (constants,) = (x.schedule.constants for x in planned.launches if x.route == "hopper")
+    assert [constants[f"Operand{x}"]["VECTOR"] for x in "AB"] == [8, 8]
 
 
 def test_tensors_that_disagree_each_get_a_run():

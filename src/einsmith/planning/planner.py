@@ -43,7 +43,7 @@ from einsmith.planning.slicing import MOST_MEMORIES, ROOMS, Room, Slicer, Statem
 from einsmith.planning.symmetry import symmetric_view, without_conjugate_copies
 from einsmith.planning.target import LibraryReason, Policy, Target, Traits
 from einsmith.planning.temporaries import Tensors
-from einsmith.planning.view import index_strides, make_view
+from einsmith.planning.view import View, index_strides, make_view
 
 _MOST_NUMPY_OPERANDS = 31
 _SHARE_FOR_SCRATCH = 2 / 3  # The intermediates may take this much of the memory together.
@@ -298,7 +298,7 @@ class _Planner:
         return self._scheduled(statement, is_worth_splitting)
 
     def _scheduled(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
-        """Returns one step, or two where the target splits K."""
+        """Returns one step, with more where the target splits K or wants an operand copied."""
         target, sizes, layouts = self._target, self._sizes, self._layouts
         if self._leaves_tiny_steps and self._is_tiny(statement) and self._is_plain:
             is_in_chain = len(self._statements) > 1
@@ -319,6 +319,18 @@ class _Planner:
             return (
                 Launch(statement, schedule) if is_whole else self._with_split_k(statement, schedule)
             )
+        awkward = target.awkward_factors(statement, view, layouts)
+        if not awkward or self._policy.strategy.memory_limit is not None:
+            return self._launched(statement, view, is_worth_splitting)
+        from einsmith.planning.layout_copies import with_layout_copies
+
+        return in_order(
+            self._launched(x, make_view(x, sizes, layouts), is_worth_splitting)
+            for x in with_layout_copies(statement, awkward, self._tensors, target)
+        )
+
+    def _launched(self, statement: Statement, view: View, is_worth_splitting: bool) -> PlanNode:
+        target, layouts = self._target, self._layouts
         if not (schedule := target.schedule(statement, view, layouts, may_split=True)):
             assert self._traits.library
             return Library(statement, self._traits.library)

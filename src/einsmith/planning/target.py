@@ -104,6 +104,10 @@ class Target(ABC):
         """Returns the schedule of a product, or None if its types have no kernel."""
         return None
 
+    def awkward_factors(self, statement: Statement, view: View, layouts: Layouts) -> list[int]:
+        """Returns the positions of the factors whose copies in other layouts are worth pricing."""
+        return []
+
     def small(self, statement: Statement, view: View) -> Any:
         """Returns the schedule of a kernel that starts sooner than NumPy's loop, or None."""
         return None

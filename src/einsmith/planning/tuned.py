@@ -120,6 +120,10 @@ def decide(choice: Choice[S_co], step: object) -> S_co:
     return choice.follow(recipe)
 
 
+def has_recipe(choice: Choice[Any]) -> bool:
+    return bool(_keys_in(store_folder()) and stored(_key(choice)))
+
+
 def _key(choice: Choice[Any]) -> str:
     return key_of(json.dumps(choice.problem(), sort_keys=True))
 

@@ -6,6 +6,7 @@ from math import gcd, inf
 
 from einsmith.frontends.equation import RESULT
 from einsmith.ir import Access, Fused, Nest, Sizes, Statement
+from einsmith.ir.expressions import is_redo
 from einsmith.ir.layouts import Layout, Layouts, byte_range
 from einsmith.ir.sizes import Size, terms_of
 from einsmith.planning import tuned
@@ -18,11 +19,13 @@ from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 from einsmith.targets.gpu.fused.choose import fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.loads import awkward_operands
 from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
 from einsmith.targets.gpu.product import GpuProduct, Scaling, Span, make_product
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
 
 _HOST_SECONDS = 4e-6  # for each launch
+_LEAST_TO_COPY = 1 << 28  # multiply-adds. Fewer take less time than a launch for a copy does.
 _SUM_BYTES = 256 << 20  # A smaller slice would not keep a card busy for the time of its launch.
 
 
@@ -51,9 +54,21 @@ class GpuTarget(Target):
     ) -> GpuSchedule:
         if not may_split:
             return self.rank(statement, view, layouts, may_split)[0][0].schedule()
+        return tuned.decide(self._choice(statement, view, layouts), statement)
+
+    def _choice(self, statement: Statement, view: View, layouts: Layouts) -> GpuProductChoice:
         as_product = partial(self._product, statement, layouts)
-        choice = GpuProductChoice(view, as_product, self.device, not self.policy.fixes_shape)
-        return tuned.decide(choice, statement)
+        return GpuProductChoice(view, as_product, self.device, not self.policy.fixes_shape)
+
+    def awkward_factors(self, statement: Statement, view: View, layouts: Layouts) -> list[int]:
+        if not view.has_b or view.multiply_adds < _LEAST_TO_COPY or is_redo(view.epilogue):
+            return []
+        product = self._product(statement, layouts, view)
+        awkward = [x ^ product.swapped for x in awkward_operands(product, self.device)]
+        if awkward and tuned.has_recipe(self._choice(statement, view, layouts)):
+            return []  # It was timed as it lies.
+        sizes = {at: layouts[statement.factors[at].tensor].bytes for at in awkward}
+        return sorted((at for at in awkward if sizes[at] <= _SUM_BYTES), key=sizes.__getitem__)
 
     def fuse(self, statement: Fused, view: FusedView) -> GpuFusedSchedule:
         return tuned.decide(GpuFusedChoice(view, self.device), statement)

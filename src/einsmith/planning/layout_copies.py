@@ -1,0 +1,96 @@
+"""Copies an operand into a layout that its product reads in whole vectors, where that pays."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from einsmith.integers import round_up
+from einsmith.ir import Access, Statement, Term
+from einsmith.ir.layouts import Layout, Layouts
+from einsmith.planning.padding import sliding_axes
+from einsmith.planning.target import Target
+from einsmith.planning.temporaries import Tensors
+from einsmith.planning.view import index_strides
+
+_VECTOR_BYTES = 16
+_WORTH_MEMORY = 0.9  # With its copies, a product may take at most this share of its time without.
+
+
+class _Option(NamedTuple):
+    copies: tuple[Statement, ...]
+    product: Statement
+    copying_cycles: float
+
+
+def with_layout_copies(
+    statement: Statement, awkward: Iterable[int], tensors: Tensors, target: Target
+) -> list[Statement]:
+    """Returns the copies that pay, of the factors at those positions, and then the product.
+
+    One copy may pay only beside the other, so every pair is priced.
+    """
+    sizes, layouts, known = tensors.sizes, tensors.layouts, set(tensors.layouts)
+    options = [best := _Option((), statement, 0)]
+    least = _WORTH_MEMORY * target.kernel_cycles(statement, sizes, layouts)
+    for at in awkward:
+        whole = tensors.whole(statement.factors[at])
+        for copies, product, before in list(options):
+            for layout in dict.fromkeys(_better_layouts(product, at, layouts)):
+                name = tensors.declare(whole.tensor, layout, "copy")
+                copy = Statement(replace(whole, tensor=name), (Term((whole,)),))
+                own = target.traits.launch_cycles + target.kernel_cycles(copy, sizes, layouts)
+                if (copying := before + own) >= least:
+                    continue
+                options.append(_Option((*copies, copy), _reading(product, at, name), copying))
+                cycles = copying + target.kernel_cycles(options[-1].product, sizes, layouts)
+                if cycles < least:
+                    best, least = options[-1], cycles
+    for name in layouts.keys() - known - {x.output.tensor for x in best.copies}:
+        del layouts[name]
+    return [*best.copies, best.product]
+
+
+def _reading(statement: Statement, at: int, tensor: str) -> Statement:
+    (term,) = statement.terms
+    factors = (replace(x, tensor=tensor) if n == at else x for n, x in enumerate(term.factors))
+    return replace(statement, terms=(Term(tuple(factors), term.scale),))
+
+
+def _better_layouts(statement: Statement, at: int, layouts: Layouts) -> Iterator[Layout]:
+    """Yields one with K innermost, and one with the factor's own side of the result innermost.
+
+    Each of those groups takes the order of the other tensor that has it. Windows go outside both.
+    """
+    factor, other = statement.factors[at], statement.factors[1 - at]
+    in_other, in_result = (
+        index_strides(x, layouts[x.tensor].strides) for x in (other, statement.output)
+    )
+    sliding = {
+        index
+        for x in statement.factors
+        for axis in sliding_axes(x)
+        for index, _ in x.subscripts[axis].terms
+    }
+    k = _axes_along(factor, in_other, sliding | in_result.keys())
+    side = _axes_along(factor, in_result, sliding | in_other.keys())
+    own = layouts[factor.tensor]
+    vector = _VECTOR_BYTES // own.dtype.itemsize
+    for inner, outer in ((k, side), (side, k)):
+        if (run := prod(own.shape[axis] for axis in inner)) >= vector:
+            shape = list(own.shape)
+            if run % vector:  # The padding, which aligns the rows, is never written or used.
+                shape[inner[0]] = round_up(shape[inner[0]], vector)
+            nesting = list(dict.fromkeys([*inner, *outer, *own.fastest_first]))
+            if (layout := Layout.nested(tuple(shape), own.dtype, nesting)) != own:
+                yield layout
+
+
+def _axes_along(factor: Access, strides: dict[str, int], left_out: set[str]) -> list[int]:
+    """Returns the factor's axes whose indices have those strides, the fastest first."""
+    found = {
+        axis: abs(strides[x.terms[0][0]])
+        for axis, x in enumerate(factor.subscripts)
+        if x.terms and x.terms[0][0] in strides.keys() - left_out
+    }
+    return sorted(found, key=found.__getitem__)
