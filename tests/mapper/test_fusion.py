@@ -390,6 +390,30 @@ def test_keys_are_tiled_only_through_an_online_softmax(between, is_online):
     assert len(result.groups) == 2 - is_online
 
 
+@pytest.mark.parametrize(
+    "last",
+    [
+        "o[i,e] = sum(tanh(s[i,j]) * gate[i,j] * v[j,e])",
+        "norm[i] = sum(s[i,j] * s[i,j])\no[i,e] = sum(s[i,j] / sqrt(norm[i]) * v[j,e])",
+    ],
+)
+def test_gates_and_norms_fuse_as_people_write_them(last):
+    text, sizes = CHAIN.partition("\n")[0] + "\n" + last, {"i": 8, "j": 8, "d": 2, "e": 2}
+    result = es.map(text, sizes, levels_of(1024), objective="energy", fuse=True)
+    assert result.dram_values == 4 * 8 * 2 + 8 * 8 * ("gate" in last)
+
+
+def test_remainders_leave_out_no_tile_that_a_lowered_factor_allows():
+    text = "h[m,p] = sum(x[c,p+r-1] * a[m,c,r])\ny[n,p] = sum(h[m,p+r-1] * b[n,m,r])"
+    sizes, levels = {"m": 6, "p": 22, "c": 13, "n": 7, "r": 3}, levels_of(82, registers=8)
+    levels.insert(2, {"name": "Rows", "type": "fanout", "mesh": 4, "fixed": {"M": 4}})
+    wide, narrow = (
+        es.map(text, sizes, levels, objective="energy", fuse=True, remainders=x)
+        for x in (True, False)
+    )
+    assert wide.lower_bound <= narrow.energy_pj * (1 + 1e-9)
+
+
 def test_the_command_reports_groups_and_both_totals(tmp_path):
     command = ("map", CHAIN, "i=64", "j=64", "d=8", "e=8", "--fuse")
     text, facts = invoke(*command).stdout, json.loads(invoke(*command, "--json").stdout)

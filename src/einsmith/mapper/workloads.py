@@ -110,7 +110,7 @@ class LayerList:
             if len(term.factors) > 2:
                 accesses = (*term.factors, statement.output)
                 strides = {x.tensor: (1,) * len(x.subscripts) for x in accesses}
-                declare = numbered("t'", FLOAT32)
+                declare = numbered("pair'", FLOAT32)  # The notation's own temporaries are t'.
                 pairs = split_into_pairs(pairs[0], sizes, strides, AUTOMATIC, declare)
             for pair in pairs:
                 bias = pair is pairs[-1] and (whole.bias or number > 0)

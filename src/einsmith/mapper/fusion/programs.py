@@ -131,4 +131,5 @@ class ProgramWiring:
 
 
 def _multiplies(statement: Statement) -> bool:
-    return any(term.factors[1:] for term in statement.terms)
+    """Tells whether it has a product. A sum of squares, as in a norm, is work between layers."""
+    return any(len(set(term.factors)) > 1 for term in statement.terms)

@@ -92,7 +92,7 @@ class TilePrices:
             n == 1 for x in levels for n in (*x.fixed.values(), *x.least.values())
         ):
             return True
-        return _demands(replace(self.whole, nest=self.nest(extents))) == _demands(self.whole)
+        return _meets_demands(replace(self.whole, nest=self.nest(extents)), self.whole)
 
     def volumes(self, extents: Extents) -> tuple[float, ...]:
         """Counts the values of each operand in all the tiles, and an output's once."""
@@ -199,13 +199,13 @@ def _relaxed(memory: Memory) -> Memory:
     return replace(memory, order=(), fixed=demanded, least={}, most={})
 
 
-def _demands(task: Task) -> list[list[tuple[str, int]]]:
-    levels = zip(task.fixed, task.bounds, strict=True)
-    return [
-        [(x.alias, x.most) for x in fixed if x.most > 1]
-        + [(x.alias, x.least) for x in bounds if x.least > 1]
-        for fixed, bounds in levels
-    ]
+def _meets_demands(tile: Task, whole: Task) -> bool:
+    """Tells whether a tile can have fixed factors that suit the whole, and its bounded loops."""
+    for own, demands in zip(tile.fixed, whole.fixed, strict=True):
+        factors = {x.alias: x.most for x in own}
+        if not all(x.least <= factors.get(x.alias, 1) <= x.most for x in demands):
+            return False
+    return all(tile.named(x.alias) for bounds in whole.bounds for x in bounds if x.least > 1)
 
 
 def _without_ones(nest: MappedNest) -> MappedNest:
