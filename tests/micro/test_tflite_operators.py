@@ -190,6 +190,50 @@ def test_embeddings_stay_in_flash_and_take_any_index(kind, tmp_path):
     np.testing.assert_array_equal(on_host(compiled, tmp_path, wild), compiled.run(rows))
 
 
+def test_an_embedding_of_keras_3_counts_negative_indices_from_the_end(tmp_path):
+    model = Model()
+    first, table = model.tensor([6], kind="INT32"), model.constant([300, 8])
+    test = model.node("LESS", [first, model.indices(0)], model.tensor([6], kind="BOOL"))
+    raised = model.node("ADD", [first, model.indices(300)], model.tensor([6], kind="INT32"), "Add")
+    chosen = model.node("SELECT_V2", [test, raised, first], model.tensor([6], kind="INT32"))
+    last = model.node("GATHER", [table, chosen], model.like(table, [6, 8]), "Gather")
+    compiled = es.quantize(model.save(tmp_path / "m.tflite", first, last))
+    compiled.export(tmp_path)
+    rows = np.array([[0, 299, -1, -300, 2**31 - 1, -(2**31)]])
+    stored = model.buffers[model.tensors[table].buffer].data.view(np.int8).reshape(300, 8)
+    expected = stored[[0, 299, 299, 0, 299, 0]].reshape(1, -1)
+    np.testing.assert_array_equal(compiled.run(rows), expected)
+    np.testing.assert_array_equal(on_host(compiled, tmp_path, rows), expected)
+
+
+def test_moves_in_float32_between_integers(tmp_path):
+    """The converter leaves such a SPLIT in the first step of an unrolled LSTM."""
+    model = Model()
+
+    def reals(*shape):
+        return model.tensor(shape, kind="FLOAT32")
+
+    first = model.levels([2, 6])
+    x = model.node("SIN", [model.node("DEQUANTIZE", [first], reals(2, 6))], reals(2, 6))
+    x = model.node("TRANSPOSE", [x, model.indices([1, 0])], reals(6, 2))
+    parts = [reals(3, 2), reals(3, 2)]
+    model.node("SPLIT", [model.indices(0), x], parts, "Split", numSplits=2)
+    parts[1] = model.node("RESHAPE", [parts[1], model.indices([6])], reals(6))
+    ends = [model.node("QUANTIZE", [x], model.levels(model.shape(x), 0.01)) for x in parts]
+    path = model.save(tmp_path / "m.tflite", first, ends)
+    rows = inputs_for(path)
+    np.testing.assert_array_equal(evaluated(path, rows), reference(path, rows))
+
+
+def test_the_quantize_after_a_float_obstacle_is_not_listed(tmp_path):
+    model = Model()
+    first, x, y = model.levels([8]), *(model.tensor([8], kind="FLOAT32") for _ in "xy")
+    model.node("CUMSUM", [model.node("DEQUANTIZE", [first], x)], y)
+    path = model.save(tmp_path / "m.tflite", first, model.node("QUANTIZE", [y], model.levels([8])))
+    with pytest.raises(ValueError, match=r"compiled:\n  node 1, CUMSUM: it works in float32\nconv"):
+        es.quantize(path)
+
+
 def dilated(path, block, is_padded, is_spelt, between=None):
     """Saves a convolution that has a dilation, or that lies between the two moves."""
     model, block = Model(5), np.array(block)

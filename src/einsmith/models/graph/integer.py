@@ -176,6 +176,7 @@ class Gather:
     """Takes the first input's slices that the second lists. An index out of range is clamped."""
 
     axis: int
+    counts_back: bool = False  # A negative index then counts from the end, as in Python.
 
 
 @dataclass(frozen=True, eq=False)

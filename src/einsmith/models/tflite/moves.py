@@ -15,6 +15,7 @@ from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
 from einsmith.models.graph.integer import CopyBlock, WindowAxis, steps_of
 from einsmith.models.tflite.dequantized import quantizing
+from einsmith.models.tflite.flatbuffer import Operation, TfliteFile
 from einsmith.models.tflite.functions import nearest
 from einsmith.models.tflite.uses import (
     BYTES,
@@ -61,14 +62,9 @@ def _ending_in(use: OperatorUse, result: Tensor) -> Operator:
     return op.Reshape()
 
 
-def read_reshape(use: OperatorUse) -> Operator | None:
-    floats, size = use.reading.floats, use.stored(0).size
-    require(size == use.stored_output.size, "it changes the number of elements")
-    if (view := floats.get(use.inputs[0])) is None:
-        return _ending_in(use, use.input(0, INTEGERS))
-    source = use.add(op.Reshape(), [view.source], shaped(view.source, use.stored_output.shape))
-    floats[use.outputs[0]] = Dequantized(source, view.reals)
-    return None
+def read_reshape(use: OperatorUse) -> Operator:
+    require(use.stored(0).size == use.stored_output.size, "it changes the number of elements")
+    return _ending_in(use, use.input(0, INTEGERS))
 
 
 def read_fill(use: OperatorUse) -> Operator:
@@ -127,7 +123,33 @@ def read_gather(use: OperatorUse) -> Operator:
     (axis,) = axes_of(use.options.get("Axis", 0), len(table.shape))
     require(not use.options.get("BatchDims"), "it has batch dimensions")
     use.gives((*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]))
-    return integer.Gather(axis)
+    return integer.Gather(axis, "CountsBack" in use.options)
+
+
+def fold_negative_indices(file: TfliteFile) -> None:
+    """Has a GATHER itself do the `i + n if i < 0 else i` that Keras 3 puts before an embedding."""
+    writers = {x: operation for operation in file.operations for x in operation.outputs}
+
+    def operands(index: int, *kinds: str) -> tuple[int, ...]:
+        return writers[index].inputs if index in writers and writers[index].kind in kinds else ()
+
+    def is_applied(result: int, kind: str, given: int, number: int) -> bool:
+        match operands(result, kind):
+            case [first, second] if first == given:
+                is_plain = not writers[result].options.get("FusedActivationFunction")
+                return is_plain and np.ravel(file.tensors[second].values).tolist() == [number]
+        return False
+
+    for at, (kind, inputs, outputs, options) in enumerate(file.operations):
+        if (kind, len(inputs)) != ("GATHER", 2):
+            continue
+        axis = options.get("Axis", 0)
+        extents = file.tensors[inputs[0]].shape[axis : axis + 1 or None]
+        match operands(inputs[1], "SELECT", "SELECT_V2"), extents:
+            case [test, raised, given], [extent]:
+                if is_applied(test, "LESS", given, 0) and is_applied(raised, "ADD", given, extent):
+                    folded = options | {"CountsBack": True}
+                    file.operations[at] = Operation(kind, (inputs[0], given), outputs, folded)
 
 
 def joined(parts: Sequence[Shape], axis: int, shape: Shape) -> Operator:

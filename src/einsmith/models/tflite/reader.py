@@ -12,13 +12,23 @@ from einsmith.models.graph import Graph, Node, Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.tflite.dequantized import read_float_operator
 from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, read_file
+from einsmith.models.tflite.moves import fold_negative_indices
 from einsmith.models.tflite.operators import READERS
-from einsmith.models.tflite.uses import FileReading, OperatorUse, UnsupportedError, require
+from einsmith.models.tflite.uses import (
+    Dequantized,
+    FileReading,
+    OperatorUse,
+    UnsupportedError,
+    require,
+)
 
 # Keras works out these inputs, which only give a shape. The file also holds the answer.
 _SHAPE_INPUTS = {"RESHAPE": 1, "EXPAND_DIMS": 1, "BROADCAST_TO": 1}
 _SHAPE_INPUTS |= {"TRANSPOSE_CONV": 0, "FILL": 0, "ZEROS_LIKE": 0}
-_TAKE_FLOATS = ("DEQUANTIZE", "READ_VARIABLE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_TAKE_FLOATS = ("DEQUANTIZE", "READ_VARIABLE")
+# Each of these only moves the elements of one input, whose position it has here.
+_MOVED_INPUTS = dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "REVERSE_V2"), 0)
+_MOVED_INPUTS |= {"SLICE": 0, "STRIDED_SLICE": 0, "SPLIT": 1, "SPLIT_V": 0, "UNPACK": 0}
 _PLACES_SHOWN = 6
 
 
@@ -81,17 +91,38 @@ def _needed(file: TfliteFile, given: set[int]) -> list[tuple[int, Operation]]:
     return kept[::-1]
 
 
+def _read_float_move(use: OperatorUse, at: int) -> None:
+    """Moves the integers that a float tensor came from, and leaves the results dequantised."""
+    reading, tensors = use.reading, use.reading.file.tensors
+    source, reals = reading.floats[use.inputs[at]]
+    kind, numbers = source.dtype.name.upper(), np.array([[source.scale], [source.zero_point]])
+    given, *made = range(len(tensors), len(tensors) + 1 + len(use.outputs))
+    for index in (use.inputs[at], *use.outputs):
+        tensors.append(
+            tensors[index]._replace(type=kind, scales=numbers[0], zero_points=numbers[1])
+        )
+    use.add(op.Reshape(), [source], reading.levels(given))
+    reading.written.add(given)
+    inputs = (*use.inputs[:at], given, *use.inputs[at + 1 :])
+    _read(OperatorUse(reading, Operation(use.kind, inputs, (*made,), use.options), use.place))
+    for index, levels in zip(use.outputs, made, strict=True):
+        reading.floats[index] = Dequantized(reading.levels(levels), reals)
+
+
 def _read(use: OperatorUse) -> None:
     stored = [use.reading.file.tensors[x] for x in use.outputs]
     is_fresh = use.reading.written.isdisjoint(use.outputs) and len({*use.outputs}) == len(stored)
     require(is_fresh and all(x.values is None for x in stored), "its output already has a value")
     is_float = any(x.type == "FLOAT32" for x in stored) and use.kind not in _TAKE_FLOATS
-    if is_float and (use.kind in READERS or any(x in use.reading.floats for x in use.inputs)):
+    views = [at for at, x in enumerate(use.inputs) if x in use.reading.floats]
+    if is_float and views == [_MOVED_INPUTS.get(use.kind)]:
+        _read_float_move(use, *views)
+    elif is_float and (use.kind in READERS or views):
         read_float_operator(use)
-        return
-    require(use.kind in READERS, "this operator is not supported")
-    if operator := READERS[use.kind](use):
-        use.add(operator, use.read, use.output)
+    else:
+        require(use.kind in READERS, "this operator is not supported")
+        if operator := READERS[use.kind](use):
+            use.add(operator, use.read, use.output)
 
 
 def _live(reading: FileReading, graph: Graph) -> tuple[Node, ...]:
@@ -119,6 +150,7 @@ def read_tflite(path: Path, notes: list[str]) -> Graph:
     file = read_file(path)
     if not (file.inputs and file.outputs):
         raise ValueError(f"{path} has no {'output' if file.inputs else 'input'}")
+    fold_negative_indices(file)
     reading, inputs, outputs = FileReading(file, notes, _as_signed(file)), [], []
     obstacles: dict[tuple[str, str], list[str]] = defaultdict(list)
 
@@ -140,10 +172,12 @@ def read_tflite(path: Path, notes: list[str]) -> Graph:
             require(is_free, "it already has a value")
             inputs.append(reading.levels(index))
     for at, operation in _needed(file, reading.written):
-        with noting(str(at), operation.kind):
-            failed.update(operation.outputs)
-            _read(OperatorUse(reading, operation, f"node {at}"))
-            failed.difference_update(operation.outputs)
+        failed.update(operation.outputs)
+        # The QUANTIZE after a float operator is no obstacle of its own.
+        if operation.kind != "QUANTIZE" or failed.isdisjoint(operation.inputs):
+            with noting(str(at), operation.kind):
+                _read(OperatorUse(reading, operation, f"node {at}"))
+                failed.difference_update(operation.outputs)
         reading.written.update(operation.outputs)
     for at, index in (x for x in enumerate(file.outputs) if x[1] not in failed):
         with noting(role := _role("output", at, file.outputs)):

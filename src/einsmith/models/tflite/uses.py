@@ -106,9 +106,8 @@ class FileReading:
     assigned: dict[Hashable, Tensor | Dequantized] = field(default_factory=dict)
     state: dict[Hashable, State] = field(default_factory=dict)
     writers: dict[Tensor, Node] = field(default_factory=dict)  # They are in the order of running.
-    padded: dict[Tensor, tuple[Tensor, Array]] = field(
-        default_factory=dict
-    )  # These have zeros added.
+    # Each result of a PAD with zeros has its source and its widths.
+    padded: dict[Tensor, tuple[Tensor, Array]] = field(default_factory=dict)
     spread: dict[Tensor, Spread] = field(default_factory=dict)
 
     def levels(self, index: int) -> Tensor:

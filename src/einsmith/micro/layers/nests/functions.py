@@ -234,7 +234,10 @@ def write_gather(nests: Nests, layer: integer.Gather) -> None:
     (table, indices), shape = nests.inputs, nests.node.inputs[0].shape
     extent, length = shape[layer.axis], math.prod(shape[layer.axis + 1 :])
     over = row, i, j = counting(row=table.size // extent // length, i=indices.size, j=length)
-    start = load(indices, i).clamped(0, extent - 1) * length
+    index = load(indices, i).clamped(-extent * layer.counts_back, extent - 1)
+    if layer.counts_back:
+        index = (index + (-index).applied("positive") * extent).within(0, extent - 1)
+    start = index * length
     nests.store(over, element(table, start + (Linear.of(row) * (extent * length) + Linear.of(j))))
 
 
