@@ -104,6 +104,12 @@ class Model:
         self.operators.append(operator)
         return output
 
+    def leave_open(self, x, *axes):
+        """Stores extents as the converter does those that depend on an open batch."""
+        tensor = self.tensors[x]
+        tensor.shapeSignature = [-1 if at in axes else n for at, n in enumerate(tensor.shape)]
+        tensor.shape = np.abs(tensor.shapeSignature).tolist()
+
     def subgraph(self, first=(), last=()):
         graph = schema.SubGraphT()
         graph.tensors, graph.operators = self.tensors, self.operators

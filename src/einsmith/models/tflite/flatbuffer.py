@@ -31,6 +31,7 @@ class TfliteTensor(NamedTuple):
     is_sparse: bool
     is_variable: bool  # An LSTM or an SVDF keeps its state in such a tensor.
     quantized_axis: int
+    open_axes: tuple[int, ...]  # Their extents depend on the inputs', and `shape` has a stand-in.
 
     @property
     def size(self) -> int:
@@ -91,7 +92,11 @@ def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> TfliteTensor:
     scales, zeros = _vector(numbers, "Scale", np.float32), _vector(numbers, "ZeroPoint", np.int64)
     name = (tensor.Name() or b"")[-200:].decode(errors="replace")
     axis = numbers.QuantizedDimension() if numbers else 0
-    return TfliteTensor(name, kind, shape, scales, zeros, values, is_sparse, is_variable, axis)
+    signature = _vector(tensor, "ShapeSignature", int, MAX_RANK)[: len(shape)]
+    open_axes = tuple(np.flatnonzero(signature < 0).tolist())
+    return TfliteTensor(
+        name, kind, shape, scales, zeros, values, is_sparse, is_variable, axis, open_axes
+    )
 
 
 @cache

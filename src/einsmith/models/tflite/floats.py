@@ -16,6 +16,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.models.graph.graphs import MAX_ELEMENTS
 from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, TfliteTensor
 from einsmith.models.tflite.float_state import with_state_passed
+from einsmith.models.tflite.shapes import resolve_shapes
 from einsmith.models.tflite.state import check_lstm
 
 _OPSET = 20
@@ -337,6 +338,7 @@ def _names(file: TfliteFile) -> list[str]:
 
 def as_onnx(stored_file: TfliteFile) -> tuple[onnx.ModelProto, dict[str, str]]:
     """Returns the model and its state's inputs and outputs, or lists every obstacle in an error."""
+    resolve_shapes(stored_file)
     file, pairs = with_state_passed(stored_file)
     graph, names = onnx.GraphProto(), _names(file)
     wanted = {names[x] for x in file.outputs}

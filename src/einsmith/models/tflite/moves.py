@@ -298,8 +298,8 @@ def read_space_to_batch(use: OperatorUse) -> Operator:
     source, block, widths = _blocks(use)
     padded = _padded(use, source, np.pad(widths, [(1, 1), (0, 0)]), use.output.zero_point)
     if source.zero_point and (widths >= np.column_stack([np.ones_like(block), block])).any():
-        note = "pads with the zero point; TFLite Micro pads with an unset byte, and so may differ"
-        use.reading.notes.append(f"{use.place}, {use.kind}, {note}")
+        note = f"{use.kind} pads with the zero point; TFLite Micro's unset padding may differ"
+        use.reading.notes.extend({note} - {*use.reading.notes})
     count, *extents, channels = padded.shape
     shape = count, *(x for n, k in zip(extents, block, strict=True) for x in (n // k, k)), channels
     order = [2, 4, 0, 1, 3, 5] if block[1:] else [2, 0, 1, 3]

@@ -14,6 +14,7 @@ from einsmith.models.tflite.dequantized import read_float_operator
 from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, read_file
 from einsmith.models.tflite.moves import fold_negative_indices
 from einsmith.models.tflite.operators import READERS
+from einsmith.models.tflite.shapes import resolve_shapes
 from einsmith.models.tflite.uses import (
     Dequantized,
     FileReading,
@@ -150,6 +151,7 @@ def read_tflite(path: Path, notes: list[str]) -> Graph:
     file = read_file(path)
     if not (file.inputs and file.outputs):
         raise ValueError(f"{path} has no {'output' if file.inputs else 'input'}")
+    resolve_shapes(file)
     fold_negative_indices(file)
     reading, inputs, outputs = FileReading(file, notes, _as_signed(file)), [], []
     obstacles: dict[tuple[str, str], list[str]] = defaultdict(list)
