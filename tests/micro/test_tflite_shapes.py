@@ -55,6 +55,8 @@ def test_a_quantised_file(build, tmp_path):
     rows = inputs_for(fixed)
     expected = reference(fixed, rows) if build is dilated else evaluated(fixed, rows)
     np.testing.assert_array_equal(evaluated(path, rows), expected)
+    read_tflite(path, notes := [])
+    assert "leaves shapes open" in notes[0]
 
 
 def test_a_float_file(tmp_path):
@@ -70,5 +72,5 @@ def test_open_extents_that_are_stored_right_are_kept(tmp_path):
     last = model.node("MAX_POOL_2D", [first], model.like(first, [1, 1, 1, 2]), "Pool2D", **options)
     for x in (first, last):
         model.tensors[x].shapeSignature = [-1, -1, -1, 2]
-    graph = read_tflite(model.save(tmp_path / "m.tflite", first, last), [])
-    assert graph.outputs[0].shape == (1, 1, 1, 2)
+    graph = read_tflite(model.save(tmp_path / "m.tflite", first, last), notes := [])
+    assert (graph.outputs[0].shape, notes) == ((1, 1, 1, 2), [])

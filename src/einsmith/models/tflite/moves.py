@@ -135,9 +135,9 @@ def fold_negative_indices(file: TfliteFile) -> None:
 
     def is_applied(result: int, kind: str, given: int, number: int) -> bool:
         match operands(result, kind):
-            case [first, second] if first == given:
+            case [first, second] if (values := file.tensors[second].values) is not None:
                 is_plain = not writers[result].options.get("FusedActivationFunction")
-                return is_plain and np.ravel(file.tensors[second].values).tolist() == [number]
+                return is_plain and first == given and values.ravel().tolist() == [number]
         return False
 
     for at, (kind, inputs, outputs, options) in enumerate(file.operations):

@@ -151,7 +151,8 @@ def read_tflite(path: Path, notes: list[str]) -> Graph:
     file = read_file(path)
     if not (file.inputs and file.outputs):
         raise ValueError(f"{path} has no {'output' if file.inputs else 'input'}")
-    resolve_shapes(file)
+    if resolve_shapes(file):
+        notes.append("the file leaves shapes open; the C follows LiteRT, and TFLite Micro does not")
     fold_negative_indices(file)
     reading, inputs, outputs = FileReading(file, notes, _as_signed(file)), [], []
     obstacles: dict[tuple[str, str], list[str]] = defaultdict(list)

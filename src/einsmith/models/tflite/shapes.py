@@ -69,8 +69,8 @@ def _filled(tensor: TfliteTensor, extents: list[int]) -> Shape:
     return tuple(found.get(at, x) for at, x in enumerate(tensor.shape))
 
 
-def resolve_shapes(file: TfliteFile) -> None:
-    """Fills in what it can. A shape that is still wrong is refused when its operator is read."""
+def resolve_shapes(file: TfliteFile) -> bool:
+    """Tells whether it changed any. One that is still wrong is refused with its operator."""
     tensors, changed = file.tensors, dict[int, list[int]]()  # Each has its new extents.
     vectors = {
         at: x.values.ravel().astype(np.int64)
@@ -92,3 +92,4 @@ def resolve_shapes(file: TfliteFile) -> None:
                 else:
                     given = [vectors[x] for x in operation.inputs]
                     vectors[index] = _computed(operation, given)[:MAX_RANK]
+    return bool(changed)
