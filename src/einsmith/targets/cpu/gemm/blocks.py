@@ -36,7 +36,7 @@ _STRETCHES_IN_L2, _MOST_STRETCH_BYTES = 8, 128 << 10
 _STREAMED_B_BYTES, _CONTESTED_STREAMED_B_BYTES = 160 << 10, 448 << 10
 KC_BYTES, _USUAL_KC = 2048, 384  # A row of A's block has at most so many bytes and elements.
 _LEAST_KC, _LEAST_STREAMED_KC, _MOST_KC, _KC_UNIT = 16, 32, 1024, 8
-_MOST_NC = 2048
+_MOST_NC, _MOST_SKINNY_KC = 2048, 4096
 _MOST_PER_WORD = 4  # Booleans are packed as bytes before they become bits.
 _LONG_SIDE = 1024
 _MOST_FRESH_ROWS, _LEAST_FRESH_ROWS = 256, 8
@@ -207,7 +207,18 @@ def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[
             kc = min(int(kc * _STREAMED_KC_SHARE), _STREAMED_KC_PER_ROW * m)
             kc = max(kc, budget // (n * element_bytes), _LEAST_STREAMED_KC)
     kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * SLACK else k, _MOST_KC * roles.density)
+    if m > _FEW_ROWS and (run := run_in_place(g, roles.a, roles.microkernel)) > kc:
+        # So few columns use A so few times that fetching it counts, and that wants long runs.
+        fitting = min(budget // (round_up(n, g.lanes) * element_bytes), _MOST_SKINNY_KC)
+        kc = max(kc, ceil_div(run, ceil_div(run, max(1, fitting))))
     return kc, min(budget // (round_up(kc, roles.microkernel.depth) * element_bytes), _MOST_NC)
+
+
+def run_in_place(g: Geometry, a: int, microkernel: Microkernel) -> int:
+    """Returns how many steps of K lie side by side in a large A that needs no packing, or 0."""
+    at, may_stay = g.fastest[a], g.native[a] and microkernel.is_widening and not g.has_windows[a]
+    is_run = at in g.k_axes and g.strides[a][at] == g.itemsize[a]
+    return g.extents[at] if may_stay and is_run and g.is_beyond_l2(a) else 0
 
 
 def _rows_near_each_other(g: Geometry, rows: Ids) -> int:

@@ -17,6 +17,7 @@ from einsmith.targets.cpu.gemm.blocks import (
     GemmRoles,
     choose_blocks,
     least_parts,
+    run_in_place,
     wants_non_temporal_stores,
     with_nearby_batches,
 )
@@ -50,6 +51,7 @@ _COLUMNS_FOLLOW_B = 4  # The columns follow B unless C weighs this many times mo
 _WORTH_STAGING_CYCLES = 4
 _MOST_STAGED_BYTES = 2 << 20
 _CHUNKS_IN_L2 = 8
+_STREAMED_RUN_BYTES = 4000  # This is about a page.
 _LONG_PACKING = 0.3  # Packing is long if it takes this share of the microkernels' time.
 _GROUP_NAMES = ("batch", "rows", "columns", "k")
 
@@ -398,8 +400,16 @@ class GemmCandidate:
     def _prefetches(self, tensor: int) -> bool:
         """Prefetching from a near L3 costs more than it saves, unless arithmetic hides it."""
         g = self._g
+        if tensor == self._a and self._streams_a():
+            return False
         is_near = not g.costs.memory.prefetches_from_l3 and g.first_level is not g.dram
         return g.is_beyond_l2(tensor) and (not is_near or self.estimate.bound == "arithmetic")
+
+    def _streams_a(self) -> bool:
+        """Says whether A is read once, in runs so long that the hardware prefetches them better."""
+        run = min(self._kc, run_in_place(self._g, self._a, self._microkernel))
+        is_once = not self._packs_a and self._columns.lanes.total_vectors <= self._columns.tile[1]
+        return is_once and run * self._g.itemsize[self._a] >= _STREAMED_RUN_BYTES
 
     def _interleaves_prefetch(self, tensor: int, packing: float) -> bool:
         """Says whether packing takes so long that memory would idle unless it prefetched too."""
