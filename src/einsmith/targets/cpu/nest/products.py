@@ -27,6 +27,7 @@ _LONG_RUN = 12  # It counts vectors.
 _LONG_K, _SHORT_K = 8, 32
 _NEAR_BYTES = 512  # The prefetcher follows a B whose steps of K are no further apart.
 _TILES_PER_THREAD = 4
+_UNEVEN = 1.05  # Blocks that are so much over the mean would keep a thread waiting.
 _UNCUT = 1.5  # An index of up to so many times the wanted block stays whole.
 
 
@@ -296,5 +297,8 @@ class _Blocker:
             unit = units.get(index, 1) if wanted >= units.get(index, 1) / 2 else 1
             unit = max(unit, self._lanes) if index in units and index in self._n else unit
             count = 1 if sizes[index] <= _UNCUT * wanted else ceil_div(sizes[index], int(wanted))
-            blocks[index] = min(sizes[index], round_up(ceil_div(sizes[index], count), unit))
+            even = ceil_div(sizes[index], count)
+            if unit == _ROW_UNIT and index in self._m and round_up(even, unit) > _UNEVEN * even:
+                unit = _MR
+            blocks[index] = min(sizes[index], round_up(even, unit))
         return blocks
