@@ -13,6 +13,7 @@ from typing import Any
 
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Fused, Nest, Program, Statement, Term
+from einsmith.ir.dtypes import BFLOAT16, FLOAT16
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.semirings import product_in
 from einsmith.ir.statements import Cascade
@@ -295,7 +296,22 @@ class _Planner:
             if padding.blocks is not None:
                 return through_slabs(statement, padding.blocks, self._loops, self._scheduled)
             statement = padding.direct or statement
+        if self._may_halve(statement):
+            from einsmith.planning.halves import in_halves
+
+            parts = in_halves(statement, self._workload.arguments, self._tensors, self._target)
+            return in_order(self._scheduled(x, is_worth_splitting) for x in parts)
         return self._scheduled(statement, is_worth_splitting)
+
+    def _may_halve(self, statement: Statement) -> bool:
+        """Only a result of 16 bits hides the error, and a limit on memory leaves no room."""
+        least, outputs = self._traits.least_to_halve, self._workload.program.outputs
+        return (
+            least is not None
+            and all(self._layouts[name].dtype in (FLOAT16, BFLOAT16) for name in outputs)
+            and self._policy.strategy.memory_limit is None
+            and multiplications_in([statement], self._sizes) >= least
+        )
 
     def _scheduled(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
         """Returns one step, with more where the target splits K or wants an operand copied."""

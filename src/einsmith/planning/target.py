@@ -71,6 +71,7 @@ class Traits(NamedTuple):
     sum_bytes: int = 2 << 20  # An operand that is summed on its own is sliced to so much.
     slab_bytes: float = 0  # The most that a padded slab may take; 0 if kernels test their bounds.
     cached_slab_bytes: float = inf  # The most that it may take and stay in the inner caches.
+    least_to_halve: int | None = None  # So many multiplications may repay 16-bit halves.
     rewrites_convolutions: bool = False
     can_branch: bool = True  # Whether the host may wait to learn that a tensor is finite.
     library: LibraryReason | None = None  # Why NumPy takes a step that has no kernel, if it can.

@@ -43,6 +43,7 @@ class GpuTarget(Target):
             launch_cycles=launch_cycles,
             memory_bytes=self.device.memory_bytes or inf,
             sum_bytes=_SUM_BYTES,
+            least_to_halve=_LEAST_TO_COPY,
             can_branch=False,
         )
 
