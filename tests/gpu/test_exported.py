@@ -31,29 +31,61 @@ def built(tmp_path, emulator_if_any):
 
 
 @pytest.mark.parametrize(
-    ("text", "sizes", "dtype", "dynamic"),
+    ("text", "sizes", "dtype"),
     [
-        ("ik,kj->ij", "i=130 j=136 k=200", "bfloat16", False),
-        ("aged,cbg->edcba", "a=24 b=5 c=4 d=8 e=3 g=24", "float64", False),
-        ("ik,jk,j->i", "i=5 j=6 k=3000", "complex64", False),
-        ("aged,cbg->edcba", "a=24 b=5 c=4 d=8 e=3 g=24", "float32", True),
-        ("ik,k->i", "i=2 k=30000", "int8", True),
+        ("ik,kj->ij", "i=130 j=136 k=200", "bfloat16"),
+        ("aged,cbg->edcba", "a=24 b=5 c=4 d=8 e=3 g=24", "float64"),
+        ("ik,jk,j->i", "i=5 j=6 k=3000", "complex64"),
     ],
 )
-def test_contractions(text, sizes, dtype, dynamic, built):
-    rng, problem = np.random.default_rng(0), make_problem(text, parse_sizes(sizes))
-    export, library = built(problem, dtype, dynamic)
-    others = [{x: int(rng.integers(1, 12)) for x in problem.sizes}]
-    others += [others[0] | {index: 0} for index in problem.sizes]
-    for own in [problem.sizes, *others * dynamic]:
-        operands = [values(rng, shape, dtype) for shape in make_problem(text, own).shapes]
-        expected = reference(text, *operands)
-        given = {f"x{at}": operand for at, operand in enumerate(operands)}
-        (result,) = export.call(library.f, given, own, {"out": expected.shape}, upload)
-        whole = expected.astype(int) if dtype == "int8" else expected
-        assert np.array_equal(result, whole.astype(dtype))
-    if not dynamic:
-        assert library.f(*[ctypes.c_void_p(4104)] * (len(operands) + 1), None) == 1
+def test_contractions(text, sizes, dtype, built):
+    problem = make_problem(text, parse_sizes(sizes))
+    export, library = built(problem, dtype)
+    check_at(problem.sizes, text, dtype, export, library)
+    assert library.f(*[ctypes.c_void_p(4104)] * (len(problem.shapes) + 1), None) == 1
+
+
+def check_at(sizes, text, dtype, export, library):
+    rng = np.random.default_rng(0)
+    operands = [values(rng, shape, dtype) for shape in make_problem(text, sizes).shapes]
+    expected = reference(text, *operands)
+    given = {f"x{at}": operand for at, operand in enumerate(operands)}
+    (result,) = export.call(library.f, given, sizes, {"out": expected.shape}, upload)
+    whole = expected.astype(int) if dtype == "int8" else expected
+    assert np.array_equal(result, whole.astype(dtype)), sizes
+
+
+def slowly(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes", "dtype", "feature"),
+    [
+        ("aged,cbg->edcba", "a=24 b=16 c=16 d=24 e=16 g=24", "float32", "Tiled"),
+        ("ik,k->i", "i=2 k=30000", "int8", "splits"),
+        slowly("ik,kj->ij", "i=512 j=512 k=512", "bfloat16", "encoded_map"),
+        slowly("bki,kbj->jbi", "b=3 i=301 j=301 k=301", "float16", "Copy::SHIFTED"),
+        slowly("ki,kj->ij", "i=64 j=32 k=40000", "float64", "splits"),
+        slowly("aebf,dfce->abcd", "a=24 b=16 c=24 d=16 e=16 f=24", "bfloat16", "Instruction::"),
+        slowly("abc,cb->cab", "a=40 b=64 c=3", "float32", "Stream"),
+        slowly("ij,j,jk->ik", "i=2048 j=2048 k=2048", "bfloat16", "halves"),
+    ],
+)
+def test_contractions_at_any_extents(text, sizes, dtype, feature, built):
+    """Multiples of 8 take the kernels for typical sizes, and the others those for any."""
+    rng, guides = np.random.default_rng(0), parse_sizes(sizes)
+    export, library = built(make_problem(text, guides), dtype, dynamic=True)
+    source = (export.folder / "f.cu").read_text()
+    assert feature in source
+    small = {x: int(rng.integers(1, 6)) for x in guides}
+    trials = [small, dict.fromkeys(guides, 1), *(small | {index: 0} for index in guides)]
+    aligned = {x: 8 if f"extent_{x} %" in source else 3 for x in guides}
+    for index, guide in guides.items():
+        long = min(guide, 3000 if guide > 10_000 else 150 if len(guides) < 5 else 40)
+        trials += [aligned | {index: long // 8 * 8 + 8}, small | {index: long | 1}]
+    for own in trials:
+        check_at(own, text, dtype, export, library)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -68,7 +68,6 @@ class Driver:
         self._functions: dict[object, StepFunction] = {}
         self._numbers = numbers or count(1)
         self._state = "state"  # A tile of a parallel loop has a state of its own.
-        self.slab_rank = 0  # This is the most axes of any box that the pad kernel fills.
         self.plan = make_plan(
             interface.workload, interface.layouts, target, policy, self._names.fresh
         )
@@ -99,7 +98,7 @@ class Driver:
                 self._launch(node, scope)
             case Sequence(nodes, is_independent, constants):
                 for name, value in constants:
-                    code.add(f"const int64_t {name} = {value};")
+                    code.add_wrapped(f"const int64_t {name} = {value};")
                     self._variables.append(name)
                 with (
                     self._between(f"es_join({self._state});", f"es_wait({self._state});")
@@ -114,8 +113,10 @@ class Driver:
                     self._turn(node, lambda body: self._print(body, scope))
             case Loop():
                 self._parallel(node, scope)
-            case When():
+            case When(conditions=()):
                 self._when(node, scope)
+            case When():
+                self._by_extents(node, scope)
             case Buffer():
                 self._buffer(node, scope)
             case Deferred():
@@ -182,6 +183,15 @@ class Driver:
                 with code.block(f"if ({test})"):
                     self._print(branch, scope)
 
+    def _by_extents(self, node: When, scope: "_Scope") -> None:
+        code, name = self._code, self._names.fresh("is_typical")
+        code.add("")
+        code.add_wrapped(f"const bool {name} = {' && '.join(node.conditions)};")
+        with code.block(f"if ({name})", "} else {"):
+            self._print(node.body, scope)
+        with code.continued():
+            self._print(node.otherwise, scope)
+
     def _buffer(self, node: Buffer, scope: "_Scope") -> None:
         for tensors in node.slots:
             first, *others = names = [self._names.another("tensor", x) for x in tensors]
@@ -220,7 +230,6 @@ class Driver:
     def _pad(self, launch: Launch, scope: "_Scope") -> None:
         view, (source, _, box) = launch.schedule.view, launch.accesses
         axes, table = view.axes or [(0, 1, 1, 0, 0)], self._names.fresh("axes")
-        self.slab_rank = max(self.slab_rank, len(axes))
         with self._code.block(f"const es_axis {table}[] =", "};"):
             for axis in axes:
                 self._code.add_list("{", axis, "},")

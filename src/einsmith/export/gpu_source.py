@@ -32,7 +32,7 @@ def gpu_sources(interface: Interface, policy: Policy) -> dict[str, str]:
         "interface": interface,
         "driver": driver,
         "needs_hopper": "hopper" in families,
-        "parts": {name: files.read(name) for name in ("pad.cuh", "tensor_map.cuh")},
+        "tensor_map": files.read("tensor_map.cuh"),
         **print_kernels(schedules, not interface.is_dynamic, trim)._asdict(),
     }
 

@@ -114,14 +114,31 @@ def largest(values: list[int]) -> str:
     return reduce("es_larger({}, {})".format, [*late, *map(str, sorted(known)[-1:])])
 
 
+def divided_up(size: int, block: int) -> int:
+    """Returns how many blocks cover a size. Either may be known only at run time."""
+    if not (isinstance(size, Size) or isinstance(block, Size)):
+        return ceil_div(size, block)
+    if not isinstance(block, Size) and not any(x % block for x in terms_of(size).values()):
+        return size // block
+    guide = ceil_div(int(size), max(1, int(block)))
+    return Size.named(f"es_divide_up({size}, {block})", max(2, guide))
+
+
+def at_least(least: int, size: int) -> int:
+    if isinstance(size, Size):
+        return Size.named(f"es_larger({least}, {size})", max(least, int(size)))
+    return max(least, size)
+
+
+def at_most(most: int, size: int) -> int:
+    if isinstance(size, Size):
+        return Size.named(f"es_smaller({most}, {size})", min(most, int(size)))
+    return min(most, size)
+
+
 def blocks_along(extents: list[int], blocks: list[int]) -> int:
     """Returns how many blocks cover a box."""
-    return prod(
-        Size.named(f"es_divide_up({extent}, {block})", max(2, ceil_div(int(extent), block)))
-        if isinstance(extent, Size) and block > 1
-        else ceil_div(extent, block)
-        for extent, block in zip(extents, blocks, strict=True)
-    )
+    return prod(divided_up(*pair) for pair in zip(extents, blocks, strict=True))
 
 
 def _strides(strides: tuple[int, ...]) -> tuple[int, ...]:

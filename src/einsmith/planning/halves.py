@@ -9,11 +9,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from einsmith.integers import round_up
 from einsmith.ir import Access, Affine, Apply, Constant, Statement, Term
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from einsmith.ir.expressions import is_redo
 from einsmith.ir.layouts import Layout
+from einsmith.ir.sizes import divided_up
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
@@ -34,7 +34,7 @@ class _Split(NamedTuple):
 
 
 def _has_intermediate(statement: Statement, arguments: Collection[str]) -> bool:
-    """Returns whether one factor is a float32 intermediate, and the other is that or has 16 bits."""
+    """Returns whether a factor is a float32 intermediate, and the other is too or has 16 bits."""
     wide = [x for x in statement.factors if x.dtype not in (FLOAT16, BFLOAT16)]
     are_ours = all(x.dtype == FLOAT32 and x.tensor not in arguments for x in wide)
     return (
@@ -114,5 +114,5 @@ def _layout(layout: Layout, factor: Access, product: Statement, added: int) -> L
     nesting[after:after] = range(rank, rank + added)
     shape = [*layout.shape, *[2] * added]
     if shape[nesting[0]] > _VECTOR:
-        shape[nesting[0]] = round_up(shape[nesting[0]], _VECTOR)
+        shape[nesting[0]] = _VECTOR * divided_up(shape[nesting[0]], _VECTOR)
     return Layout.nested(tuple(shape), BFLOAT16, nesting)

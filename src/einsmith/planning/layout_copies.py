@@ -5,9 +5,9 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from einsmith.integers import round_up
 from einsmith.ir import Access, Statement, Term
 from einsmith.ir.layouts import Layout, Layouts
+from einsmith.ir.sizes import Size, divided_up
 from einsmith.planning.padding import sliding_axes
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
@@ -79,8 +79,9 @@ def _better_layouts(statement: Statement, at: int, layouts: Layouts) -> Iterator
     for inner, outer in ((k, side), (side, k)):
         if (run := prod(own.shape[axis] for axis in inner)) >= vector:
             shape = list(own.shape)
-            if run % vector:  # The padding, which aligns the rows, is never written or used.
-                shape[inner[0]] = round_up(shape[inner[0]], vector)
+            # The padding, which aligns the rows, is never written or used.
+            if run % vector or isinstance(run, Size):
+                shape[inner[0]] = vector * divided_up(shape[inner[0]], vector)
             nesting = list(dict.fromkeys([*inner, *outer, *own.fastest_first]))
             if (layout := Layout.nested(tuple(shape), own.dtype, nesting)) != own:
                 yield layout

@@ -152,6 +152,7 @@ class When:
     otherwise: "PlanNode"
     nonnegative: tuple[int, ...] = ()  # These are linear in the loops' variables.
     share: float = 1  # They hold in about this share of the loops' turns.
+    conditions: tuple[str, ...] = ()  # An export's extents must pass these tests, which are in C.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

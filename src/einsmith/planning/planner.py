@@ -16,12 +16,13 @@ from einsmith.ir import Access, Fused, Nest, Program, Statement, Term
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.semirings import product_in
+from einsmith.ir.sizes import Size
 from einsmith.ir.statements import Cascade
 from einsmith.planning import guards, tuned
 from einsmith.planning.buffers import bytes_of, with_buffers
 from einsmith.planning.costs import cycles_of, multiplications_in
 from einsmith.planning.independence import independent_runs
-from einsmith.planning.loops import LoopBuilder
+from einsmith.planning.loops import LoopBuilder, RunTimeSizes
 from einsmith.planning.lowering import Lowered, LoweringOptions, Scatters, is_plain_product, lower
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pad_view import make_pad_view
@@ -34,6 +35,7 @@ from einsmith.planning.plan import (
     Plan,
     PlanNode,
     Sequence,
+    When,
     in_order,
     nodes_in,
     steps_in,
@@ -322,19 +324,14 @@ class _Planner:
             return Launch(statement, small) if small else Library(statement, LibraryReason.TINY)
         if (box := make_pad_view(statement, sizes, layouts)) and (schedule := target.pad(box)):
             return Launch(statement, schedule)
-        if self._traits.only_fuses:
-            from einsmith.planning.late_sizes import as_fused
-
-            return in_order(map(self._scheduled_fused, as_fused(statement, self._tensors, target)))
         view = make_view(statement, sizes, layouts)
         if (half := symmetric_view(statement, view, sizes, layouts)) and (
             schedule := target.symmetric(half)
         ):
             # An epilogue need not be symmetric, so it runs where the parts of K are added up.
-            is_whole = schedule.k_splits == 1 and not half.has_epilogue
-            return (
-                Launch(statement, schedule) if is_whole else self._with_split_k(statement, schedule)
-            )
+            if schedule.k_splits == 1 and not half.has_epilogue:
+                return Launch(statement, schedule)
+            return self._with_split_k(statement, schedule, schedule.k_splits)
         awkward = target.awkward_factors(statement, view, layouts)
         if not awkward or self._policy.strategy.memory_limit is not None:
             return self._launched(statement, view, is_worth_splitting)
@@ -352,11 +349,21 @@ class _Planner:
             return Library(statement, self._traits.library)
         if schedule.k_splits > 1 and not is_worth_splitting:
             schedule = target.schedule(statement, view, layouts, may_split=False)
-        return (
-            self._with_split_k(statement, schedule)
-            if schedule.k_splits > 1
-            else Launch(statement, schedule)
-        )
+        node = self._with_schedule(statement, schedule)
+        typical = target.for_typical_sizes
+        if typical and (faster := typical.schedule(statement, view, layouts, True)).conditions:
+            body = self._with_schedule(statement, faster)
+            return When((), body, node, conditions=faster.conditions)
+        return node
+
+    def _with_schedule(self, statement: Statement, schedule: Any) -> PlanNode:
+        if schedule.k_splits == 1:
+            return Launch(statement, schedule)
+        if not isinstance(schedule.k_splits, Size):
+            return self._with_split_k(statement, schedule, schedule.k_splits)
+        constants: RunTimeSizes = []
+        count = self._loops.constant(constants, "splits", str(schedule.k_splits), schedule.k_splits)
+        return self._loops.scope(constants, lambda: self._with_split_k(statement, schedule, count))
 
     def _is_halved(self, statement: Statement) -> bool:
         view = make_view(statement, self._sizes, self._layouts)
@@ -383,11 +390,11 @@ class _Planner:
         nest, joins = in_parts(nest, schedule.in_parts, schedule.tasks, self._tensors)
         return in_order([Launch(nest, schedule), *map(self._scheduled_general, joins)])
 
-    def _with_split_k(self, statement: Statement, schedule: Any) -> PlanNode:
+    def _with_split_k(self, statement: Statement, schedule: Any, count: int) -> PlanNode:
         """Each part of K goes to a dense result of its own, and a second launch adds those up."""
         strides = index_strides(statement.output, self._layouts[statement.output.tensor].strides)
         kept = sorted(strides, key=lambda index: -abs(strides[index]))
-        parts = self._parts(schedule.k_splits, kept, statement.output)
+        parts = self._parts(count, kept, statement.output)
         adding = replace(statement, terms=(Term((parts,)),))
         view = make_view(adding, self._sizes, self._layouts)
         first = Statement(parts, statement.terms), schedule.into_partial_results(parts.dtype)

@@ -79,7 +79,6 @@ class Traits(NamedTuple):
     has_semirings: bool = False  # Whether `schedule` takes a view in a semiring.
     generates_nests: bool = False  # Whether `loop_nest` takes a `Nest`, and prices it.
     only_nests: bool = False  # Whether every step must be one.
-    only_fuses: bool = False  # Whether every step must run on the fused kernel.
 
 
 class Target(ABC):
@@ -95,6 +94,11 @@ class Target(ABC):
     @property
     def in_tile(self) -> "Target | None":
         """The target as a tile of a parallel loop sees it, or None if it runs no such loops."""
+        return None
+
+    @property
+    def for_typical_sizes(self) -> "Target | None":
+        """A target whose schedules are faster, but have `conditions` on a call's extents."""
         return None
 
     def rough_model(self, dtype: DType) -> "RoughModel":

@@ -14,12 +14,14 @@ static int es_test_on_host(const int64_t *array, size_t bytes, cudaStream_t stre
     return error;
 }
 
-/* One axis of a slab: a part of an array, with zeros wherever it lies outside. */
-typedef struct {
-    int64_t start, length; /* of the slab, along the array's axis */
-    int64_t extent;
-    int64_t stride, pitch; /* in bytes, in the array and in the slab */
-} es_axis;
+/* Returns a kernel's `Divisor`. An empty axis has no position to divide, so any divisor will do. */
+template <class Kernel> static typename Kernel::Divisor es_divisor(int64_t value) {
+    using Index = typename Kernel::Index;
+    if (value < 2) return {1, 1, 0};
+    const int shift = 64 - __builtin_clzll(value - 1);
+    const uint64_t multiplier = (((1ull << shift) - value) << 32) / value + 1;
+    return {Index(value), Index(int32_t(multiplier)), shift};
+}
 
 /* Holds a product's tensors, with zeros for those that are absent. If one factor is, both are zeros,
  * since the other may hold NaN. */

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div, round_up
 from einsmith.planning.view import Axis
 from einsmith.targets.gpu.devices import LINE_BYTES, SECTOR_BYTES
-from einsmith.targets.gpu.product import AxisGroup, GpuProduct
+from einsmith.targets.gpu.product import AxisGroup, GpuProduct, LateExtent
 
 MAX_RAGGED = 2  # So many axes of a group may have digits that count past their end.
 
@@ -37,10 +37,11 @@ def size_of(digits: Iterable[Digit]) -> int:
 
 
 def ragged_axes(digits: Iterable[Digit]) -> list[Axis]:
-    """Returns the axes whose digits count past their end, in the order of their first digits."""
-    covered: dict[Axis, int] = {}
+    """Returns the axes whose digits may count past their end, in the order of their first ones."""
+    covered: dict[Axis, float] = {}
     for axis, radix, weight in digits:
-        covered[axis] = max(covered.get(axis, 0), radix * weight)
+        may_pass = weight > 1 and isinstance(axis.extent, LateExtent)
+        covered[axis] = inf if may_pass else max(covered.get(axis, 0), radix * weight)
     return [axis for axis, values in covered.items() if values > axis.extent]
 
 
@@ -76,7 +77,7 @@ class DigitSplitter:
                 break
             digits.append(Digit(axis, radix, weight))
             self._weights[axis] *= radix
-            if left % radix:
+            if left % radix or isinstance(axis.extent, LateExtent):
                 self._ragged.add(axis)
             if radix != left:
                 break
@@ -87,7 +88,10 @@ class DigitSplitter:
         room -= room % multiple
         even = round_up(ceil_div(left, ceil_div(left, room)), multiple)
         radix = even if left % even == 0 or left < even else room
-        if left % radix and len(self._ragged | {axis}) > MAX_RAGGED:
+        may_be_ragged = len(self._ragged | {axis}) <= MAX_RAGGED
+        if isinstance(axis.extent, LateExtent):
+            return radix if may_be_ragged else 1
+        if left % radix and not may_be_ragged:
             return next(divisor for divisor in range(room, 0, -1) if left % divisor == 0)
         return radix
 
@@ -96,7 +100,7 @@ class DigitSplitter:
         digits = [
             Digit(axis, ceil_div(axis.extent, weight), weight)
             for axis, weight in self._weights.items()
-            if weight < axis.extent
+            if weight < axis.extent or isinstance(axis.extent, LateExtent)
         ]
         heaviest = max(product.bytes)
 
@@ -180,7 +184,9 @@ def interleaved_order(
     splitter = DigitSplitter(axes)
     low = splitter.take(*first)
     high = splitter.take(second.tensor, second.length // size_of(low), second.multiple, False)
-    return DigitOrder(low, high, splitter.rest(product)) if low and high else None
+    # A run is guarded at one axis only. One of run-time extent is ragged wherever it stands.
+    has_guards = not any(isinstance(x.axis.extent, LateExtent) for x in low[:-1] + high[:-1])
+    return DigitOrder(low, high, splitter.rest(product)) if low and high and has_guards else None
 
 
 def leading(digits: Sequence[Digit], positions: int) -> list[Digit]:

@@ -259,7 +259,7 @@ def _width_across(product: GpuProduct, tensor: int, digits: Digits) -> int:
         run, inside = run * digit.radix, [*inside, digit.axis]
     others = [axis.strides[tensor] for axis in product.axes if axis not in inside]
     aligned = gcd(VECTOR_BYTES, product.alignments[tensor]) // product.itemsizes[tensor]
-    return gcd(run, aligned, *others) if len(inside) > 1 else 1
+    return gcd(run, aligned, *others) if len(inside) > 1 and product.exact is product else 1
 
 
 def _copy_for(
@@ -297,6 +297,8 @@ def _boxes(
     is_aligned = product.widths[tensor] * size >= VECTOR_BYTES
     if not is_aligned or len(product.batch) > 1 or product.bounds_of(tensor):
         return None
+    if product.takes_any_size:
+        return None
     if any(x.high or len(x.rest) > 1 or not x.low for x in sides):
         return None
     if rows.order.low[0].radix % box_rows or k.order.low[0].radix % k.size:
@@ -304,6 +306,7 @@ def _boxes(
     lowest = [order.low[0].axis for order in (sides[::-1] if k_major else sides)]
     others = [[digit.axis for digit in order.rest] for order in sides] + [list(product.batch)]
     axes = [*lowest, *(group[0] if group else None for group in others)]
+    axes = [axis and product.exact_axis(axis) for axis in axes]
     extents = tuple(axis.extent if axis else 1 for axis in axes)
     strides = tuple(axis.strides[tensor] * size if axis else VECTOR_BYTES for axis in axes)
     fits = max(x.size for x in sides) < NARROW_LIMIT and all(0 < x < 2**40 for x in strides)

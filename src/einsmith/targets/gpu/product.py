@@ -21,6 +21,10 @@ TENSORS = (A, B, C)
 NARROW_LIMIT = 2**30  # Offsets and positions below this fit 32 bits, even with padding.
 
 
+class LateExtent(int):
+    """Stands in for an extent that arrives at run time; see `late_extents.py`."""
+
+
 class Scaling(Enum):
     NONE = "C = A B"
     SCALES = "C = alpha A B"
@@ -65,6 +69,28 @@ class GpuProduct:
     @property
     def axes(self) -> AxisGroup:
         return self.batch + self.m + self.n + self.k
+
+    @property
+    def exact(self) -> "GpuProduct":
+        """The product from which a shape is worked out. Only a stand-in has another."""
+        return self
+
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether a call's tensors may be empty, or too large for 32-bit offsets."""
+        return False
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        """The tests, in C, that a call's extents must pass."""
+        return ()
+
+    @property
+    def may_be_wide(self) -> bool:
+        return self.takes_any_size or max(map(self.span, TENSORS)) >= NARROW_LIMIT // 8
+
+    def exact_axis(self, axis: Axis) -> Axis:
+        return next(x for x in self.exact.axes if x.indices == axis.indices)
 
     @property
     def reads_result(self) -> bool:
@@ -157,6 +183,10 @@ class GpuProduct:
             alignments=(a, b, gcd(alignment, stride * dtype.itemsize)),
             scaling=Scaling.NONE,
         )
+
+
+def has_late_extent(*axes: Axis) -> bool:
+    return any(isinstance(axis.extent, LateExtent) for axis in axes)
 
 
 def count(axes: AxisGroup) -> int:

@@ -107,15 +107,21 @@ class GpuTarget(Target):
         ]
         scaling = self.scaling if statement.output.tensor == RESULT else Scaling.NONE
         scaling = Scaling.ADDS if statement.accumulates else scaling
-        spans = [_span_of(x, at, layouts[x.tensor], view) for at, x in enumerate((a, b))]
+        spans = [_span_of(x, at, layouts, view) for at, x in enumerate((a, b))]
         return make_product(view, alignments, spans, scaling, self.policy.allows_tf32)
 
 
-def _span_of(access: Access, tensor: int, layout: Layout, view: View) -> Span:
-    """Returns the elements that a kernel may load. In a loop only those that it needs are safe."""
-    origin, size = origin_of(access, layout.strides), access.dtype.itemsize
-    if isinstance(origin, Size):
-        strides = tuple(axis.strides[tensor * view.has_b] for axis in view.axes)
-        layout, origin = Layout(tuple(x.extent for x in view.axes), strides, access.dtype), 0
+def span_in_array(access: Access, layouts: Layouts) -> Span:
+    layout, size = layouts[access.tensor], access.dtype.itemsize
+    origin = origin_of(access, layout.strides)
     start, end = byte_range(layout)
     return Span((start - origin) // size, (end - origin) // size)
+
+
+def _span_of(access: Access, tensor: int, layouts: Layouts, view: View) -> Span:
+    """Returns the elements that a kernel may load. In a loop only those that it needs are safe."""
+    if not isinstance(origin_of(access, layouts[access.tensor].strides), Size):
+        return span_in_array(access, layouts)
+    strides = tuple(axis.strides[tensor * view.has_b] for axis in view.axes)
+    start, end = byte_range(Layout(tuple(x.extent for x in view.axes), strides, access.dtype))
+    return Span(start // access.dtype.itemsize, end // access.dtype.itemsize)

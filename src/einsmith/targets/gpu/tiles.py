@@ -5,6 +5,7 @@ from math import isqrt
 from typing import Any
 
 from einsmith.integers import ceil_div
+from einsmith.ir.sizes import at_least, divided_up
 from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.cost import (
     BlockWork,
@@ -12,12 +13,19 @@ from einsmith.targets.gpu.cost import (
     estimate_launch,
     with_split_k_reduction,
 )
-from einsmith.targets.gpu.devices import MAX_BLOCKS, Device
+from einsmith.targets.gpu.devices import MAX_BLOCKS, VECTOR_BYTES, Device
 from einsmith.targets.gpu.digits import DigitSplitter, size_of
 from einsmith.targets.gpu.instructions import GpuInstruction
-from einsmith.targets.gpu.loads import TileLoad, TileSide
+from einsmith.targets.gpu.loads import BOX, TileLoad, TileSide
 from einsmith.targets.gpu.product import GpuProduct, count
-from einsmith.targets.gpu.schedule import DigitPool, Enumerator, Fields, GpuSchedule, divisor
+from einsmith.targets.gpu.schedule import (
+    DigitPool,
+    Enumerator,
+    Fields,
+    GpuSchedule,
+    divisor,
+    split_k,
+)
 from einsmith.targets.gpu.stores import Staging, TileStore, staged_type, staging_pitch
 
 MAX_K_SPLITS = 1024
@@ -124,39 +132,55 @@ class TileGrid:
             "HAS_PARTIAL_RESULTS": self.store.has_partial_vectors,
         }
 
-    def shape(self, resident: int, split_steps: int, pitch: int) -> tuple[Fields, bool]:
-        """Returns the kernel's `Shape`, and whether it needs 64-bit offsets."""
-        product, pool = self.product, DigitPool(self.product)
-        k_splits, band = ceil_div(self.k.tiles, split_steps), self.band(resident)
-        batches, split_stride = count(product.batch), product.span(C) * (k_splits > 1)
+    def launch(self, resident: int, split_steps: int, pitch: int) -> Fields:
+        """Returns the members of a schedule that its shape settles."""
+        product, pool, exact = self.product, DigitPool(self.product), self.product.exact
+        is_boxed = any(load.tensor_map for load in self.loads)
+        batch = pool.group(DigitSplitter(product.batch).rest(product))
+        rows, columns, k = (
+            _side(x, pool, max(BOX, self.k.size) if is_boxed else VECTOR_BYTES)
+            for x in (self.rows, self.columns, self.k)
+        )
+        down, across, steps = (
+            divided_up(x["group"]["size"], x["span"]) for x in (rows, columns, k)
+        )
+        steps = at_least(1, steps) if product.takes_any_size else steps
+        tiles, band = batch["size"] * down * across, self.band(resident)
+        if (k_splits := ceil_div(self.k.tiles, split_steps)) > 1:
+            split_steps, k_splits = split_k(steps, tiles, split_steps, self.tiles * k_splits)
+            pool.reaches([0, 0, k_splits * exact.span(C)])
+        else:
+            split_steps = steps
+        split_stride = 0 if k_splits == 1 else exact.span(C)
         # If a tensor's neighbouring elements are in other batches, those must run at the same time.
-        inside = batches if any(axis in product.batch for axis in product.unit_axes) else 1
-        along = self._result_axis
-        pool.reaches([0, 0, k_splits * split_stride])
+        are_inside = any(axis in product.batch for axis in product.unit_axes)
+        along = self._result_axis and product.exact_axis(self._result_axis)
+        spans = [product.reach(x) if exact is product else exact.arrays[x] for x in (A, B)]
         shape = {
-            "batch": pool.group(DigitSplitter(product.batch).rest(product)),
-            "rows": _side(self.rows, pool),
-            "columns": _side(self.columns, pool),
-            "k": _side(self.k, pool),
-            "tasks": self.tiles * k_splits,
-            "batches_inside": divisor(inside),
-            "tiles": divisor(self.tiles // batches),
-            "batches_outside": divisor(batches // inside),
-            "band_tiles": divisor(band * self.columns.tiles),
+            "batch": batch,
+            "rows": rows,
+            "columns": columns,
+            "k": k,
+            "tasks": tiles * k_splits,
+            "batches_inside": divisor(batch["size"] if are_inside else 1),
+            "tiles": divisor(down * across),
+            "batches_outside": divisor(1 if are_inside else batch["size"]),
+            "band_tiles": divisor(band * across),
             "band": divisor(band),
-            "last_band": divisor(self.rows.tiles % band or band),
-            "whole_bands": self.rows.tiles // band,
-            "steps": self.k.tiles,
+            "last_band": divisor(down - (divided_up(down, band) - 1) * band),
+            "whole_bands": divided_up(down + 1, band) - 1,
+            "steps": steps,
             "split_steps": split_steps,
             "split_stride": split_stride,
             "run": divisor(self.store.run // self.store.vector),
             "staging_pitch": pitch,
             "extra_strides": [*(along.extra_strides if along else [0] * len(product.extras)), 0],
-            "spans": [product.reach(tensor)._asdict() for tensor in (A, B)],
+            "spans": [span._asdict() for span in spans],
             "bounds": pool.bounds,
             "digits": pool.fields,
         }
-        return shape, pool.is_wide
+        own = {"is_wide": pool.is_wide, "k_splits": k_splits, "conditions": pool.conditions}
+        return {"shape": shape, **own}
 
     @property
     def _result_axis(self) -> Axis | None:
@@ -188,15 +212,18 @@ class TileGrid:
         return GpuSchedule(family, self.product, self.device, facts=facts, **own)
 
 
-def _side(tiling: TileSide, pool: DigitPool) -> Fields:
+def _side(tiling: TileSide, pool: DigitPool, padding: int) -> Fields:
     order = tiling.order
-    whole = order.size
+    fixed = len(order.low + order.high) if order.high else 0
+    padding = padding if order.digits[1:] else 1  # Only further digits need the first padded.
+    group = pool.group(order.digits, order.guards, fixed=fixed, padding=padding)
+    whole = group["size"]
     if tiling.span < tiling.size or (any(order.guards) and len(order.digits) > 1):
         whole = 0
-    elif guard := order.guards[0]:
-        whole = guard.extent
+    elif order.guards[0]:
+        whole = group["limits"][0]
     return {
-        "group": pool.group(order.digits, order.guards),
+        "group": group,
         "span": tiling.span,
         "whole": whole,
         "low": divisor(size_of(order.low) if order.high else 1),

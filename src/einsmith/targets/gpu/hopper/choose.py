@@ -6,6 +6,7 @@ from itertools import product as combinations
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
+from einsmith.ir.sizes import at_most
 from einsmith.planning.view import A, B
 from einsmith.targets.gpu import stores
 from einsmith.targets.gpu.cost import (
@@ -18,7 +19,7 @@ from einsmith.targets.gpu.devices import LINE_BYTES, REGISTERS
 from einsmith.targets.gpu.digits import plain_order
 from einsmith.targets.gpu.instructions import LaneLayout
 from einsmith.targets.gpu.loads import BOX, TileLoad, TileSide
-from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, AxisGroup, count
+from einsmith.targets.gpu.product import AxisGroup, count
 from einsmith.targets.gpu.schedule import Fields, GpuCandidate, GpuSchedule, Pruned
 from einsmith.targets.gpu.sides import SideChooser
 from einsmith.targets.gpu.tiles import TileGrid
@@ -164,8 +165,7 @@ def _priced(grid: TileGrid, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
         yield Pruned(_idea(grid), f"has {share} and needs {needed} registers a thread")
         return
     pitch = grid.staging_pitch(_adjacent_rows(grid))
-    may_be_wide = max(map(grid.product.span, TENSORS)) >= NARROW_LIMIT // 8
-    options = [_buffers(grid, x, pitch, may_be_wide) for x in range(1, boxes + 1)]
+    options = [_buffers(grid, x, pitch, grid.product.may_be_wide) for x in range(1, boxes + 1)]
     if _buffers(grid, 1, pitch, is_wide=True).stages < _LEAST_STAGES:
         yield Pruned(_idea(grid), f"has no room for {_LEAST_STAGES} stages in shared memory")
         return
@@ -223,7 +223,8 @@ def _schedule(
     producers, consumers = _producers(grid), _consumers(grid)
     shares = _REGISTERS if _width(grid) == SIZES[-1] else _REGISTERS_WITH_FEWER_SUMS
     registers = shares.get((producers, consumers), (0, 0))
-    shape, is_wide = grid.shape(1, steps, pitch)
+    launch = grid.launch(1, steps, pitch)
+    is_wide, tasks = launch["is_wide"], launch["shape"]["tasks"]
     # Offsets are seldom wider than was foreseen, but their tables then take a box's room.
     options = (_buffers(grid, x, pitch, is_wide) for x in range(staged_boxes, 0, -1))
     buffers = next(x for x in options if x.stages >= _LEAST_STAGES)
@@ -246,10 +247,9 @@ def _schedule(
     return grid.schedule(
         "hopper",
         f"{buffers.stages} stages; {producers} producer(s) and {consumers} consumer(s); {late}",
-        shape=shape,
+        **launch,
         constants=constants,
-        is_wide=is_wide,
-        blocks=min(shape["tasks"], grid.device.multiprocessors),
+        blocks=at_most(grid.device.multiprocessors, tasks),
         shared_bytes=_shared_bytes(grid, buffers, is_wide, pitch),
         estimate=estimate,
         tensor_maps=tuple(load.tensor_map for load in grid.loads),

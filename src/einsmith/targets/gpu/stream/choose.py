@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir.expressions import is_redo
+from einsmith.ir.sizes import at_least, divided_up
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import Axis, C
 from einsmith.targets.gpu.cost import (
@@ -30,8 +31,22 @@ from einsmith.targets.gpu.digits import (
     ragged_axes,
     size_of,
 )
-from einsmith.targets.gpu.product import TENSORS, AxisGroup, GpuProduct, count
-from einsmith.targets.gpu.schedule import DigitPool, Enumerator, GpuCandidate, GpuSchedule, divisor
+from einsmith.targets.gpu.product import (
+    TENSORS,
+    AxisGroup,
+    GpuProduct,
+    LateExtent,
+    count,
+    has_late_extent,
+)
+from einsmith.targets.gpu.schedule import (
+    DigitPool,
+    Enumerator,
+    GpuCandidate,
+    GpuSchedule,
+    divisor,
+    split_k,
+)
 from einsmith.targets.gpu.tiles import MAX_K_SPLITS
 
 THREADS = 256
@@ -62,11 +77,13 @@ class ThreadVector(NamedTuple):
     def counted(self, axes: AxisGroup) -> AxisGroup:
         """Returns the axes, with this one counted in vectors."""
         scaled = [self._in_vectors(axis) if axis == self.axis else axis for axis in axes]
-        return tuple(axis for axis in scaled if axis.extent > 1)
+        return tuple(axis for axis in scaled if axis.extent > 1 or has_late_extent(axis))
 
     def _in_vectors(self, axis: Axis) -> Axis:
         a, b, c, *extras = (stride * self.width for stride in axis.strides + axis.extra_strides)
-        return Axis(axis.indices, axis.extent // self.width, (a, b, c), tuple(extras), axis.moves)
+        extent = divided_up(axis.extent, self.width)
+        extent = LateExtent(extent) if has_late_extent(axis) else extent
+        return Axis(axis.indices, extent, (a, b, c), tuple(extras), axis.moves)
 
 
 class ThreadMap(NamedTuple):
@@ -259,23 +276,29 @@ def _priced(mapping: StreamMapping) -> GpuCandidate:
 
 def _schedule(mapping: StreamMapping, estimate: LaunchEstimate) -> GpuSchedule:
     product, device, vector, outputs, k, k_is_inside, division = mapping
-    pool, groups = DigitPool(product), {}
+    exact = vector._replace(axis=vector.axis and product.exact_axis(vector.axis))
+    pool, groups = DigitPool(product, exact.counted(product.exact.axes)), {}
     for name, (lanes, steps) in {"output": outputs, "k": k}.items():
         guards = ragged_axes(lanes + steps)
-        groups[f"{name}_lanes"] = pool.group(lanes, guards, has_limits=False)
+        groups[f"{name}_lanes"] = pool.group(lanes, guards, has_limits=False, fixed=len(lanes))
         groups[f"{name}_steps"] = pool.group(steps, guards)
-    split_stride = product.span(C) * (division.k_splits > 1)
-    vector_strides = [vector.stride(tensor) for tensor in TENSORS]
-    vector_strides += vector.axis.extra_strides if vector.axis else [0] * len(product.extras)
-    pool.reaches([0, 0, division.k_splits * split_stride])
-    pool.reaches([vector.width * stride for stride in vector_strides])
+    blocks = divided_up(groups["output_steps"]["size"], division.block_steps)
+    split_steps, k_splits, split_stride = groups["k_steps"]["size"], 1, 0
+    if division.k_splits > 1:
+        k_steps, tasks = at_least(1, split_steps), division.blocks * division.k_splits
+        split_steps, k_splits = split_k(k_steps, blocks, division.split_steps, tasks)
+        split_stride = product.exact.span(C)
+    vector_strides = [exact.stride(tensor) for tensor in TENSORS]
+    vector_strides += exact.axis.extra_strides if exact.axis else [0] * len(product.extras)
+    pool.reaches([0, 0, k_splits * split_stride])
+    pool.reaches([vector.width * abs(stride) for stride in vector_strides])
     inner = k if k_is_inside else outputs
     shape = groups | {
         "k_is_inside": int(k_is_inside),
         "inner_lanes": divisor(size_of(inner.lanes)),
-        "blocks": divisor(division.blocks),
+        "blocks": divisor(blocks),
         "block_steps": division.block_steps,
-        "split_steps": division.split_steps,
+        "split_steps": split_steps,
         "split_stride": split_stride,
         "vector_strides": vector_strides,
         "bounds": pool.bounds,
@@ -307,7 +330,9 @@ def _schedule(mapping: StreamMapping, estimate: LaunchEstimate) -> GpuSchedule:
         constants,
         shape,
         pool.is_wide,
-        blocks=division.blocks * division.k_splits,
+        blocks=blocks * k_splits,
+        k_splits=k_splits,
+        conditions=pool.conditions,
         shared_bytes=round_up(sums_bytes, 16) + 2 * THREADS * location_bytes,
         estimate=estimate,
         facts={

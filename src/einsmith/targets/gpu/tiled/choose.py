@@ -17,7 +17,7 @@ from einsmith.targets.gpu.cost import (
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
 from einsmith.targets.gpu.instructions import GpuInstruction
-from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, GpuProduct, count
+from einsmith.targets.gpu.product import GpuProduct, count, has_late_extent
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
 from einsmith.targets.gpu.sides import SideChooser
 from einsmith.targets.gpu.tiled.warps import (
@@ -129,7 +129,8 @@ def _table_steps(stages: int) -> int:
 def _shared_bytes(grid: TileGrid, stages: int, steps: int, is_wide: bool, pitch: int) -> int:
     tables = grid.operand_table_bytes(_table_steps(stages), is_wide)
     tables += grid.result_table_bytes(grid.rows.size + grid.columns.size, is_wide)
-    return tables + max(min(stages, steps) * grid.stage_bytes, grid.staged_bytes(pitch))
+    used = min(stages, steps) if grid.product.exact is grid.product else stages
+    return tables + max(used * grid.stage_bytes, grid.staged_bytes(pitch))
 
 
 def _registers(grid: TileGrid, warps: WarpTile, held: int, is_one_step: bool) -> int:
@@ -159,7 +160,7 @@ def _priced(grid: TileGrid, warps: WarpTile, splits_k: bool) -> Iterator[GpuCand
         yield Pruned(idea(), f"needs {copies} copies a thread, each with its mask")
         return
     held = sum(load.copies(threads) * load.registers_per_copy(product) for load in grid.loads)
-    is_one_step = grid.k.tiles == 1 and not product.is_generic
+    is_one_step = grid.k.tiles == 1 and not (product.is_generic or has_late_extent(*product.k))
     registers = _registers(grid, warps, held, is_one_step)
     if not (by_registers := blocks_by_registers(device, grid.instruction, warps, registers)):
         yield Pruned(idea(), f"needs about {registers} registers a thread")
@@ -174,8 +175,7 @@ def _priced(grid: TileGrid, warps: WarpTile, splits_k: bool) -> Iterator[GpuCand
     if needed > device.block_shared_bytes:
         yield Pruned(idea(), f"needs {needed >> 10} KiB of shared memory")
         return
-    may_be_wide = max(map(product.span, TENSORS)) >= NARROW_LIMIT // 8
-    shared = _shared_bytes(grid, stages, grid.k.tiles, may_be_wide, pitch)
+    shared = _shared_bytes(grid, stages, grid.k.tiles, product.may_be_wide, pitch)
     by_memory = device.shared_bytes // (shared + device.reserved_shared_bytes)
     resident = min(by_registers, by_memory, device.resident_threads // threads)
 
@@ -199,7 +199,7 @@ def _schedule(
     """Each task takes `steps` steps, and the registers let a multiprocessor hold `blocks`."""
     adjacent = adjacent_rows(grid.instruction, grid.loads[A], warps.rows)
     pitch = grid.staging_pitch(adjacent)
-    shape, is_wide = grid.shape(estimate.terms.resident, steps, pitch)
+    launch = grid.launch(estimate.terms.resident, steps, pitch)
     constants = grid.constants(stages, _table_steps(stages), warps.threads) | {
         "Register": grid.instruction.register,
         "THREADS": warps.threads,
@@ -213,11 +213,10 @@ def _schedule(
     return grid.schedule(
         "tiled",
         f"{stages} stage(s); {_number_of(grid, warps)} of {warps.rows} x {warps.columns}",
-        shape=shape,
+        **launch,
         constants=constants,
-        is_wide=is_wide,
-        blocks=shape["tasks"],
-        shared_bytes=_shared_bytes(grid, stages, steps, is_wide, pitch),
+        blocks=launch["shape"]["tasks"],
+        shared_bytes=_shared_bytes(grid, stages, steps, launch["is_wide"], pitch),
         estimate=estimate,
         builtin=mfma.builtin if mfma else "",
     )
