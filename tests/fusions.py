@@ -17,7 +17,7 @@ def fuse(monkeypatch, always):
     """Overrules the cost model."""
     plan_cache.clear()
     monkeypatch.setattr(nests, "_WORTH_GENERATING", math.inf)
-    monkeypatch.setattr(lowering, "_WORTH_OF_MEMORY", math.inf if always else 0)
+    monkeypatch.setattr(lowering, "WORTH_OF_MEMORY", math.inf if always else 0)
 
 
 class RandomFusion:

@@ -36,6 +36,15 @@ def run_warp(body, given, result_shape, result_type, needs=80):
     return arrays[1].get()
 
 
+def test_shuffle():
+    words, givers = rng.integers(0, 2**32, 32, np.uint32), rng.integers(0, 32, 32, np.uint32)
+    body = (
+        "auto *own = (const unsigned *)in + lane; ((unsigned *)out)[lane] = shuffle(*own, own[32]);"
+    )
+    found = run_warp(body, np.concatenate([words, givers]), 32, np.uint32, needs=70)
+    assert_array_equal(found, words[givers])
+
+
 @pytest.mark.parametrize(
     ("dtype", "call", "register", "sums"),
     [

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cascades import PROGRAMS, inputs_of, workload_of
 from general_programs import GeneralProgram
-from test_cascades import PROGRAMS, inputs_of, workload_of
 
 from einsmith.frontends.derivatives import differentiate
 from einsmith.frontends.formula import make_formula

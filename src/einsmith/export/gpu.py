@@ -8,7 +8,7 @@ from typing import Any
 from einsmith.export.code import Code
 from einsmith.export.driver import Body, Dialect, Driver
 from einsmith.export.interface import Interface
-from einsmith.ir import Access, Fused, Sizes, Statement
+from einsmith.ir import Access, Fused, Nest, Sizes, Statement
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.sizes import Size, blocks_along, guided, largest
 from einsmith.planning.fused_view import FusedView
@@ -102,7 +102,7 @@ def _fused_call(code: Code, step: Launch, layouts: Layouts) -> list[Access]:
     accesses, schedule = list(step.accesses), step.schedule
     pointers = _pointers(accesses, layouts, "tensors")
     code.add_list("Kernel::Call call = {{", [f"(void *){x}" for x in pointers], "}};")
-    for _, product, _, first in schedule.terms:
+    for _, product, _, first in () if isinstance(step.statement, Nest) else schedule.terms:
         if late := [x.extent for x in product.k_axes if isinstance(x.extent, Size)]:
             empty = " || ".join(f"{extent} < 1" for extent in late)
             code.add(f"if ({empty}) call.tensors[{first}] = nullptr;")

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from einsmith.export.trimming.folding import Assumptions
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
+from einsmith.targets.gpu.cascade.schedule import GpuCascadeSchedule
 from einsmith.targets.gpu.constants import AnyGpuSchedule
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
 from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
@@ -15,7 +16,7 @@ from einsmith.targets.gpu.types import type_name
 def _dtypes_of(schedule: AnyGpuSchedule) -> list[DType]:
     if isinstance(schedule, GpuFusedSchedule):
         return [schedule.view.sum_type, *(tensor.dtype for tensor in schedule.tensors)]
-    if isinstance(schedule, GpuNestSchedule):
+    if isinstance(schedule, GpuNestSchedule | GpuCascadeSchedule):
         return [schedule.sum_type, *(access.dtype for access in schedule.accesses)]
     return [*schedule.product.dtypes, *(extra.dtype for extra in schedule.product.extras)]
 

@@ -62,6 +62,6 @@ def _alone(
     if isinstance(statement, Fused):
         return PaddingChoice(target.kernel_cycles(statement, sizes, layouts))
     if not statement.terms:
-        return PaddingChoice(0)  # It is the same in every lowering that is compared.
+        return PaddingChoice(target.general_cycles(statement, layouts))
     best = best_padding(statement, sizes, layouts, target)
     return best._replace(cycles=best.cycles + target.wasted_cycles(statement, sizes, layouts))

@@ -15,6 +15,8 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.groups import Group, is_plain, reduces
 from einsmith.planning.rewriting import Indices, map_reads, substituted, with_total
 
+WORTH_OF_MEMORY = 1.1  # A fused kernel may be so much slower, since it needs no intermediates.
+
 _MOST_NODES = 300  # An expression doubles with each tensor that it reads twice.
 _LEAST_OUTER_PRODUCTS = 3  # Fewer are cheaper as an expression.
 _LARGEST_SCALE = 2**16  # Terms that share a sum must be of like size, or some could underflow.

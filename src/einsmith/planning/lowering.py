@@ -35,12 +35,12 @@ from einsmith.ir.semirings import Semiring, product_in
 from einsmith.ir.statements import REDUCTIONS, TOTAL, Cascade
 from einsmith.planning import scatters
 from einsmith.planning.fused_view import has_kernel_form
-from einsmith.planning.fusion import Fuser, TooLarge, unfused, with_small_scales
+from einsmith.planning.fusion import WORTH_OF_MEMORY, Fuser, TooLarge, unfused, with_small_scales
 from einsmith.planning.groups import find_groups
 from einsmith.planning.guards import guarded
 from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pairwise import is_one_step, split_into_pairs
-from einsmith.planning.precision import with_scales_inside, with_wide_sums
+from einsmith.planning.precision import has_16_bit_results, with_scales_inside, with_wide_sums
 from einsmith.planning.repeats import with_repeats_once
 from einsmith.planning.rewriting import (
     in_copy,
@@ -59,7 +59,6 @@ if TYPE_CHECKING:
     from einsmith.planning.target import Target
 
 _ZERO, _FIRST = Constant(0), Affine()
-_WORTH_OF_MEMORY = 1.1  # A fused kernel may be so much slower, since it needs no intermediates.
 
 
 class Lowered(NamedTuple):
@@ -105,11 +104,18 @@ def lower(workload: Workload, given: Layouts, options: LoweringOptions = PLAINLY
         Tensors(workload.sizes, layouts),
     )
     lowering = _Lowering(workload, tensors, options)
+    fuses_rows = bool(options.cascades_for and options.cascades_for.traits.fuses_rows)
+    pairs = None
     if is_plain_product(program) and 0 not in workload.sizes.values() and not options.nests_for:
         lowering.add_product(*statements)
-        return lowering.lowered(lowering.statements)
+        if not (fuses_rows and lowering.statements[1:]):
+            return lowering.lowered(lowering.statements)
+        statements = tuple(x for x in lowering.statements if isinstance(x, Statement))
+        pairs = program = Program(statements, program.outputs)
 
     def by_library(part: Program, given: set[str]) -> list[Statement | Fused]:
+        if part is pairs:
+            return list(part.statements)
         lowering.statements = []
         _add_program(lowering, part, tensors, set(given))
         return lowering.statements
@@ -122,12 +128,15 @@ def lower(workload: Workload, given: Layouts, options: LoweringOptions = PLAINLY
         from einsmith.planning.nests import NestSearch
 
         best = NestSearch(tensors, options.nests_for, by_library, cost).best
-    may_cascade = any(x.is_general for x in statements) or (options.nests_for and statements[1:])
+    may_cascade = any(x.is_general for x in statements) or bool(
+        statements[1:] and (options.nests_for or fuses_rows)
+    )
     if options.cascades_for and may_cascade:
         from einsmith.planning.cascades.search import CascadeSearch
 
         may_guard = options.scatters is not Scatters.EXACT
-        best = CascadeSearch(tensors, options.cascades_for, best, cost, may_guard).best
+        may_halve = has_16_bit_results(workload.program, layouts)
+        best = CascadeSearch(tensors, options.cascades_for, best, cost, may_guard, may_halve).best
     return lowering.lowered(best(program, set(workload.inputs)))
 
 
@@ -322,7 +331,7 @@ class _Lowering:
             cost is not None
             and len(apart) > 1
             and self._add_fused(fused)
-            and cost(self.lowered(self.statements)) < cost(self.lowered(apart)) * _WORTH_OF_MEMORY
+            and cost(self.lowered(self.statements)) < cost(self.lowered(apart)) * WORTH_OF_MEMORY
         )
         earlier += self.statements if is_fused else apart
         self.statements = earlier

@@ -13,7 +13,6 @@ from typing import Any
 
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Fused, Nest, Program, Statement, Term
-from einsmith.ir.dtypes import BFLOAT16, FLOAT16
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.semirings import product_in
 from einsmith.ir.sizes import Size
@@ -41,6 +40,7 @@ from einsmith.planning.plan import (
     steps_in,
     tensors_of,
 )
+from einsmith.planning.precision import has_16_bit_results
 from einsmith.planning.rewriting import clearing
 from einsmith.planning.slicing import MOST_MEMORIES, ROOMS, Room, Slicer, Statements
 from einsmith.planning.symmetry import symmetric_view, without_conjugate_copies
@@ -126,7 +126,10 @@ def plan_deferred(
 
 
 def _if_it_tiles(target: Target) -> Target | None:
-    return target if target.traits.generates_nests and target.traits.has_fixed_sizes else None
+    traits = target.traits
+    return (
+        target if (traits.generates_nests or traits.fuses_rows) and traits.has_fixed_sizes else None
+    )
 
 
 def _slides(statement: Statement) -> bool:
@@ -306,11 +309,10 @@ class _Planner:
         return self._scheduled(statement, is_worth_splitting)
 
     def _may_halve(self, statement: Statement) -> bool:
-        """Only a result of 16 bits hides the error, and a limit on memory leaves no room."""
-        least, outputs = self._traits.least_to_halve, self._workload.program.outputs
+        least = self._traits.least_to_halve
         return (
             least is not None
-            and all(self._layouts[name].dtype in (FLOAT16, BFLOAT16) for name in outputs)
+            and has_16_bit_results(self._workload.program, self._layouts)
             and self._policy.strategy.memory_limit is None
             and multiplications_in([statement], self._sizes) >= least
         )

@@ -7,8 +7,9 @@ from math import frexp, prod
 
 import numpy as np
 
-from einsmith.ir import Access, Apply, Constant, Statement, Term
-from einsmith.ir.dtypes import BFLOAT16, summed_in
+from einsmith.ir import Access, Apply, Constant, Program, Statement, Term
+from einsmith.ir.dtypes import BFLOAT16, FLOAT16, summed_in
+from einsmith.ir.layouts import Layouts
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.groups import is_plain
 from einsmith.planning.rewriting import redirected, with_total
@@ -16,6 +17,11 @@ from einsmith.planning.temporaries import Tensors
 
 _MOST_HALVES = 5  # The sum of any number of products of so many float16 values fits a float32.
 _USUAL_BITS = 24  # Sums of up to 2^24 products are scaled alike, and so share their kernels.
+
+
+def has_16_bit_results(program: Program, layouts: Layouts) -> bool:
+    """Returns whether the results' rounding hides that of an intermediate's 16-bit halves."""
+    return all(layouts[name].dtype in (FLOAT16, BFLOAT16) for name in program.outputs)
 
 
 def with_scales_inside(statement: Statement, tensors: Tensors) -> Iterator[Statement]:

@@ -17,8 +17,10 @@ from einsmith.planning.view import View
 
 if TYPE_CHECKING:
     from einsmith.planning.blocks import BlockProducts
+    from einsmith.planning.cascades.regions import Region
     from einsmith.planning.chains.model import RoughModel
     from einsmith.planning.fused_view import FusedView
+    from einsmith.planning.temporaries import Tensors
 
 # Up to this many multiplications NumPy's loop is done before a kernel has started.
 TINY = 256
@@ -78,6 +80,7 @@ class Traits(NamedTuple):
     has_fixed_sizes: bool = True  # If not, sizes may be polynomials in an export's arguments.
     has_semirings: bool = False  # Whether `schedule` takes a view in a semiring.
     generates_nests: bool = False  # Whether `loop_nest` takes a `Nest`, and prices it.
+    fuses_rows: bool = False  # Whether `cascade` may have a kernel for a region.
     only_nests: bool = False  # Whether every step must be one.
 
 
@@ -124,6 +127,14 @@ class Target(ABC):
     def loop_nest(self, statement: Statement | Nest, sizes: Sizes, layouts: Layouts) -> Any:
         """Returns the schedule of a nest or a general statement, or None to leave it to NumPy."""
         return None
+
+    def cascade(self, region: "Region", tensors: "Tensors", may_halve: bool) -> tuple[float, Any]:
+        """Returns the cycles of a kernel for the whole region, and what stands for its loop."""
+        return inf, None
+
+    def general_cycles(self, statement: Statement, layouts: Layouts) -> float:
+        """Returns the cost of a general statement, where a cascade might spare its launch."""
+        return 0
 
     def symmetric(self, view: SymmetricView) -> Any:
         """Returns a schedule that computes half and mirrors it, or None if that would not pay."""

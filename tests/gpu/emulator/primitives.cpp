@@ -107,6 +107,11 @@ Line line_in_shared(Matrix matrix, int row) {
 } // namespace
 
 int thread_index() { return this_thread().index; }
+
+unsigned shuffle(unsigned word, int lane) {
+    return *(const unsigned *)exchange_in_warp(&word, sizeof word)[lane].bytes;
+}
+
 unsigned multiply_high(unsigned x, unsigned y) { return (uint64_t)x * y >> 32; }
 unsigned funnel_shift(unsigned low, unsigned high, int bits) {
     return ((uint64_t)high << 32 | low) >> bits;

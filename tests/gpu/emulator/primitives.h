@@ -43,6 +43,7 @@ void sync_block();
 unsigned multiply_high(unsigned x, unsigned y);
 unsigned funnel_shift(unsigned low, unsigned high, int bits);
 unsigned permute_bytes(unsigned low, unsigned high, unsigned selectors);
+unsigned shuffle(unsigned word, int lane);
 char *shared_memory();
 unsigned shared_address(const void *at);
 void read_aligned(const void *at, unsigned (&words)[4]);

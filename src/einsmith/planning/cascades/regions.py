@@ -42,12 +42,13 @@ Split = tuple[list[Statement], Region, list[Statement]]
 
 
 def regions_in(
-    statements: list[Statement], kept: Collection[str], tensors: Tensors
+    statements: list[Statement], kept: Collection[str], tensors: Tensors, takes_chains: bool = False
 ) -> Iterator[Split]:
     """Yields regions, the largest first, each with what runs before it and after it.
 
-    Products alone are left to the tiling of chains, so a general statement must be next to the
-    intermediate that is reduced. A vast one need only be next to a matrix product and other work.
+    Unless it `takes_chains`, products alone are left to the tiling of chains, so a general
+    statement must be next to the intermediate that is reduced. A vast one need only be next to a
+    matrix product and other work.
     """
     statements = _aligned(_needed(statements, kept), kept)
     writers = {x.output.tensor: x for x in reversed(statements) if x.output.tensor not in kept}
@@ -62,6 +63,7 @@ def regions_in(
         if is_plain(writer.output) and tensors.bytes_of(read) >= _LEAST_BYTES
         if statement.is_general
         or writer.is_general
+        or (takes_chains and _is_matrix_product(statement))
         or (
             _is_matrix_product(statement)
             and read.tensor in unchained

@@ -12,6 +12,7 @@ from einsmith.planning.cascades.loop import CascadeLoop
 from einsmith.planning.cascades.masks import TileMask, mask_of
 from einsmith.planning.cascades.regions import Region, accesses_of, regions_in
 from einsmith.planning.cascades.repairs import in_one_pass
+from einsmith.planning.fusion import WORTH_OF_MEMORY
 from einsmith.planning.groups import is_plain
 from einsmith.planning.loops import LoopBuilder, parallel_cycles
 from einsmith.planning.plan import Buffer, Launch, Loop, in_order, nodes_in, steps_in
@@ -46,9 +47,10 @@ class CascadeSearch:
         plainly: Callable[[Program, set[str]], Statements],
         cost: Callable[[Statements], float],
         may_guard: bool,
+        may_halve: bool = False,
     ) -> None:
         self._target, self._may_guard, self._tensors = target, may_guard, tensors
-        self._plainly, self._cost = plainly, cost
+        self._plainly, self._cost, self._may_halve = plainly, cost, may_halve
 
     def best(self, program: Program, given: set[str]) -> Statements:
         tensors, kept = self._tensors, given.union(program.outputs)
@@ -57,10 +59,14 @@ class CascadeSearch:
         statements = with_wide_sums(
             program.statements, tensors, given, lambda x: len(x) == 1 and is_plain(x[0].output)
         )
-        for before, region, after in regions_in(statements, kept, tensors):
+        has_kernel = self._target.traits.fuses_rows
+        for before, region, after in regions_in(statements, kept, tensors, has_kernel):
             if not any(x.terms for x in region.statements):
                 continue  # One loop nest can do it all.
-            cycles, loop = self._best_loop(region)
+            if has_kernel:
+                cycles, loop = self._target.cascade(region, tensors, self._may_halve)
+            else:
+                cycles, loop = self._best_loop(region)
             if cycles == inf:
                 continue
             fused = [
@@ -68,6 +74,9 @@ class CascadeSearch:
                 Cascade((), (), tuple(region.statements), loop.declared, loop, cycles),
                 *self._part(after, given | _written([*before, *region.statements]), kept, []),
             ]
+            if has_kernel:
+                plain = self._plainly(program, given)
+                return fused if self._cost(fused) < self._cost(plain) * WORTH_OF_MEMORY else plain
             is_large = tensors.bytes_of(region.anchor) > _MOST_OWN_BYTES / 4
             if is_large and any(map(_is_matrix_product, region.statements)):
                 return fused

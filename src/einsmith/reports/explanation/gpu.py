@@ -1,6 +1,7 @@
 """Explains a plan for a GPU."""
 
 from functools import partial
+from math import prod
 
 from einsmith.ir import Fused, Statement
 from einsmith.planning.plan import Launch, Plan
@@ -17,18 +18,29 @@ from einsmith.reports.explanation.report import (
 from einsmith.reports.facts import Facts
 from einsmith.runtime.floor import nominal_floor
 from einsmith.targets.epilogues import operations_in
-from einsmith.targets.gpu.cost import LEAST_SECONDS, LaunchEstimate
+from einsmith.targets.gpu.cascade.choose import cascade_candidates
+from einsmith.targets.gpu.cascade.schedule import GpuCascadeSchedule
+from einsmith.targets.gpu.cost import LaunchEstimate
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.evidence import NOT_RUN, evidence_for
 from einsmith.targets.gpu.fused.choose import fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
-from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
+from einsmith.targets.gpu.nest.schedule import GpuNestSchedule, least_seconds
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, split_k_note
 from einsmith.targets.gpu.target import GpuTarget
 from einsmith.units import format_bytes
 
 _RUNNERS_UP = 3
 _PRUNED = 2
+_GENERATED = {"nest": "a generated loop nest", "cascade": "our cascade kernel"}
+_METHODS = {
+    "MULTIPLY_ADDS": "multiply-adds",
+    "FLOAT64": "float64 mma.sync",
+    "TF32": "TF32 mma.sync",
+    "EXACT_16_BIT": "16-bit mma.sync",
+    "BFLOAT16_HALVES": "bfloat16 mma.sync on two halves",
+    "TF32_HALVES": "TF32 mma.sync on two halves",
+}
 
 
 def explain_for_gpu(plan: Plan) -> Explanation:
@@ -54,6 +66,8 @@ def _roofline(plan: Plan, target: GpuTarget) -> Facts:
 
 
 def _step_facts(plan: Plan, target: GpuTarget, step: Launch) -> Facts:
+    if isinstance(step.schedule, GpuCascadeSchedule):
+        return _cascade_facts(step.schedule)
     if isinstance(step.statement, Fused):
         return _fused_facts(step.statement, step.schedule)
     if not step.statement.terms:
@@ -105,6 +119,34 @@ def _fused_facts(fused: Fused, chosen: GpuFusedSchedule) -> Facts:
     }
 
 
+def _cascade_facts(chosen: GpuCascadeSchedule) -> Facts:
+    tiling, problem = chosen.tiling, chosen.tiling.problem
+    program, sizes = problem.program, problem.sizes
+    passes = f"{len(program.exact.bodies)} over {program.column}"
+    if program.quick:
+        skips = ", which skips masked tiles" * bool(program.mask.bounds)
+        passes = f"one over {program.column}{skips}; {len(program.exact.bodies)} if not finite"
+    products = [x.terms[0].indices for x in program.region.statements if x.terms]
+    memory = format_bytes(chosen.shared_bytes)
+    return {
+        "kernel": chosen.family,
+        "machine": _machine(chosen.device),
+        "choices": {
+            "tile": f"{tiling.rows} of {program.rows[0]} by {tiling.columns} of {program.column}",
+            "passes": passes,
+            **{x.access.tensor: f"staged, for {_METHODS[x.method]}" for x in tiling.operands},
+            "blocks": f"{chosen.blocks} of {chosen.threads} threads and {memory}",
+        },
+        "flops": 2 * sum(prod(sizes[index] for index in indices) for indices in products),
+        **_estimate_facts(chosen.estimate, 0),
+        "evidence": NOT_RUN,
+        "rejected": [
+            {"idea": x.idea, **_estimate_facts(x.estimate, 0)}
+            for x in cascade_candidates(problem)[1 : 1 + _RUNNERS_UP]
+        ],
+    }
+
+
 def _nest_facts(plan: Plan, statement: Statement, chosen: GpuNestSchedule) -> Facts:
     """The time is a bound: one pass over each tensor."""
     device, tensors = chosen.device, {access.tensor for access in chosen.accesses}
@@ -121,7 +163,7 @@ def _nest_facts(plan: Plan, statement: Statement, chosen: GpuNestSchedule) -> Fa
         },
         "flops": chosen.points
         * (len(operations_in([statement.epilogue])) + bool(statement.reduced)),
-        "predicted_seconds": LEAST_SECONDS + traffic / device.gigabytes_per_second / 1e9,
+        "predicted_seconds": least_seconds(chosen.accesses, plan.layouts, device),
         "traffic_bytes": traffic,
         "bound": "memory, at best",
         "evidence": NOT_RUN,
@@ -158,8 +200,8 @@ def _step_lines(step: Facts) -> Lines:
     if step["kernel"] == "fused":
         yield from fused_lines(step)
         return
-    if step["kernel"] == "nest":
-        yield "route", f"a generated loop nest, on {step['machine']}"
+    if step["kernel"] in _GENERATED:
+        yield "route", f"{_GENERATED[step['kernel']]}, on {step['machine']}"
         yield from (
             *step["choices"].items(),
             *prediction_lines(step),

@@ -7,6 +7,7 @@ from einsmith.ir.expressions import is_redo
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B
 from einsmith.targets.epilogues import absent_bit
+from einsmith.targets.gpu.cascade.schedule import GpuCascadeSchedule
 from einsmith.targets.gpu.declarations import MemberFunction
 from einsmith.targets.gpu.fused.constants import fused_constants
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
@@ -15,7 +16,7 @@ from einsmith.targets.gpu.product import Scaling
 from einsmith.targets.gpu.schedule import Enumerator, Fields, GpuSchedule
 from einsmith.targets.gpu.types import epilogue_text, type_name
 
-AnyGpuSchedule = GpuSchedule | GpuFusedSchedule | GpuNestSchedule
+AnyGpuSchedule = GpuSchedule | GpuFusedSchedule | GpuNestSchedule | GpuCascadeSchedule
 
 _EPILOGUE = """\
 template <int COUNT, class Call>
@@ -37,7 +38,7 @@ _LDS = "static DEVICE char *shared_memory() {{ return fixed_shared_memory<{}>();
 def constants_of(schedule: AnyGpuSchedule, fixes_shape: bool) -> Fields:
     if isinstance(schedule, GpuFusedSchedule):
         own = fused_constants(schedule)
-    elif isinstance(schedule, GpuNestSchedule):
+    elif isinstance(schedule, GpuNestSchedule | GpuCascadeSchedule):
         own = dict(schedule.constants)
     else:
         own = _of_product(schedule, fixes_shape)

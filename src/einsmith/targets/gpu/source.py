@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from einsmith.ir.dtypes import name_of
+from einsmith.targets.gpu.cascade.schedule import GpuCascadeSchedule
 from einsmith.targets.gpu.constants import AnyGpuSchedule, constants_of
 from einsmith.targets.gpu.declarations import filled, is_type, shape_text, struct_text
 from einsmith.targets.gpu.devices import Device
@@ -42,7 +43,7 @@ def kernel_source(schedule: AnyGpuSchedule, fixes_shape: bool) -> str:
     """Returns a translation unit whose one kernel has its family's name."""
     if isinstance(schedule, GpuFusedSchedule):
         types = f"sums in {name_of(schedule.view.sum_type)}"
-    elif isinstance(schedule, GpuNestSchedule):
+    elif isinstance(schedule, GpuNestSchedule | GpuCascadeSchedule):
         types = f"values in {name_of(schedule.sum_type)}"
     else:
         types = "{} by {} into {}".format(*map(name_of, schedule.product.dtypes))
@@ -85,9 +86,10 @@ def primitives_source(device: Device, families: Collection[str] = ()) -> str:
     maker, files = "amd_" * bool(device.gfx), Includer(_FOLDER)
     hopper = "hopper/hopper_hardware.cuh" * ("hopper" in families)
     fused = "fused/lists.cuh" * ("fused" in families)
-    nest = "nest/reads.cuh" * ("nest" in families)
+    nest = "nest/reads.cuh" * ("nest" in families or "cascade" in families)
+    cascade = "cascade/rows.cuh" * ("cascade" in families)
     names = [f"kernels/{maker}hardware.cuh", hopper, "kernels/elements.cuh"]
-    names += [f"kernels/{maker}math.cuh", "kernels/functions.cuh", fused, nest]
+    names += [f"kernels/{maker}math.cuh", "kernels/functions.cuh", fused, nest, cascade]
     return "".join(map(files.read, filter(None, names)))
 
 
@@ -125,7 +127,7 @@ def _entry(schedule: AnyGpuSchedule, fixes_shape: bool) -> str:
     family, in_place = schedule.family, "const __grid_constant__ "
     maps = ["a_map", "b_map"] * (family == "hopper")
     parameters = [
-        (in_place if family in ("fused", "nest") else "const ") + "Kernel::Call call",
+        (in_place if family in ("fused", "nest", "cascade") else "const ") + "Kernel::Call call",
         f"{in_place}ShapeArgument shape",
         *(f"{in_place}TensorMap {name}" for name in maps),
     ]
@@ -144,7 +146,8 @@ def _only(constants: Fields, used: set[str]) -> Fields:
     kept: Fields = {}
     for name, value in reversed(constants.items()):
         if name in used:
-            kept[name] = _only(value, used) if isinstance(value, dict) else value
+            # A struct whose members it never names is passed whole to a primitive.
+            kept[name] = (_only(value, used) or value) if isinstance(value, dict) else value
             used = used | names if (names := _names_in(value)) else used
     return dict(reversed(kept.items()))
 

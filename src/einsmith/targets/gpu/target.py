@@ -10,9 +10,14 @@ from einsmith.ir.expressions import is_redo
 from einsmith.ir.layouts import Layout, Layouts, byte_range
 from einsmith.ir.sizes import Size, terms_of
 from einsmith.planning import tuned
+from einsmith.planning.cascades.regions import Region
 from einsmith.planning.fused_view import FusedView, make_fused_view
 from einsmith.planning.target import Policy, Target, Traits
+from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import View, make_view, origin_of
+from einsmith.targets.gpu.cascade.choose import CascadeProblem, cascade_candidates
+from einsmith.targets.gpu.cascade.program import row_program
+from einsmith.targets.gpu.cascade.schedule import GpuCascade
 from einsmith.targets.gpu.choices import GpuFusedChoice, GpuProductChoice
 from einsmith.targets.gpu.choose import rank
 from einsmith.targets.gpu.cost import LEAST_SECONDS
@@ -20,7 +25,7 @@ from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 from einsmith.targets.gpu.fused.choose import fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
 from einsmith.targets.gpu.loads import awkward_operands
-from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
+from einsmith.targets.gpu.nest.schedule import GpuNestSchedule, least_seconds
 from einsmith.targets.gpu.product import GpuProduct, Scaling, Span, make_product
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
 
@@ -44,6 +49,7 @@ class GpuTarget(Target):
             memory_bytes=self.device.memory_bytes or inf,
             sum_bytes=_SUM_BYTES,
             least_to_halve=_LEAST_TO_COPY,
+            fuses_rows=not self.device.gfx,
             can_branch=False,
         )
 
@@ -79,6 +85,24 @@ class GpuTarget(Target):
     ) -> GpuNestSchedule:
         assert isinstance(statement, Statement), "a GPU's nests take one statement each"
         return GpuNestSchedule(statement, sizes, layouts, self.device, self.policy.fixes_shape)
+
+    def cascade(
+        self, region: Region, tensors: Tensors, may_halve: bool
+    ) -> tuple[float, GpuCascade | None]:
+        is_scaled = self.scaling is not Scaling.NONE  # Only a product's kernel takes the scales.
+        if is_scaled or not (program := row_program(region, tensors)):
+            return inf, None
+        facts = tensors.sizes, tensors.layouts, dict(self.alignments), self.device
+        problem = CascadeProblem(program, *facts, self.policy.allows_tf32, may_halve)
+        for best in cascade_candidates(problem):
+            seconds = best.estimate.seconds + 2 * LEAST_SECONDS * len(program.mask.finite)
+            return self._cycles(seconds), GpuCascade(best, self.policy.fixes_shape)
+        return inf, None
+
+    def general_cycles(self, statement: Statement, layouts: Layouts) -> float:
+        return self._cycles(
+            least_seconds((*statement.reads, statement.output), layouts, self.device)
+        )
 
     def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
         if isinstance(statement, Fused):

@@ -47,6 +47,9 @@ DEVICE unsigned permute_bytes(unsigned low, unsigned high, unsigned selectors) {
     return __byte_perm(low, high, selectors);
 }
 
+/* Returns the word that another lane gives. Every lane of the warp must ask. */
+DEVICE unsigned shuffle(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
+
 DEVICE char *shared_memory() {
     extern __shared__ __align__(16) char memory[];
     return memory;

@@ -1,16 +1,19 @@
 """Shares a general statement's points among threads, and prints its expressions."""
 
+from collections.abc import Iterable
 from math import prod
 
-from einsmith.ir import Access, Affine, IndexValue, Sizes, Statement
+from einsmith.ir import Access, Sizes, Statement
 from einsmith.ir.dtypes import INT64, summed_in
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.sizes import Size, blocks_along
 from einsmith.planning.view import index_strides
+from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.declarations import MemberFunction
 from einsmith.targets.gpu.devices import Device
+from einsmith.targets.gpu.nest.places import Places
 from einsmith.targets.gpu.schedule import Enumerator, Fields
-from einsmith.targets.gpu.types import epilogue_text, type_name
+from einsmith.targets.gpu.types import epilogue_text
 
 _THREADS = 256
 _POINTER_BYTES = 8
@@ -56,6 +59,7 @@ class GpuNestSchedule:
         self.blocks = blocks_along([prod(extents[: len(outer)])], [_THREADS // self.group])
         self.shared_bytes = _THREADS * (self.sum_type.itemsize + _POINTER_BYTES)
 
+        self._places = Places(self._indices, layouts, self.accesses, self._pointer, self._number)
         value, place = self._value(statement), self._place(output)
         self.constants: Fields = {
             "Sum": self.sum_type,
@@ -87,61 +91,24 @@ class GpuNestSchedule:
         return 1 << max(1, min(wanted, int(inner), _THREADS)).bit_length() - 1
 
     def _value(self, statement: Statement) -> MemberFunction:
-        def value_of(leaf: Access | IndexValue) -> str:
-            if isinstance(leaf, IndexValue):
-                place = self._subscript(leaf.subscript)
-                place = f"wrapped({place}, {leaf.period})" if leaf.period else place
-                return f"convert<Sum>(Index({place}))"
-            return f"read{self.accesses.index(leaf)}"
-
-        def is_absent(leaf: Access) -> str:
-            return f"!call.tensors[{self.accesses.index(leaf)}]"
-
-        needed = {x: None for read in statement.extras for x in (*read.tables, read)}
-        reads = "".join(map(self._declaration, needed))
-        value = epilogue_text(statement.epilogue, value_of, is_absent)
+        reads = self._declarations(x for read in statement.extras for x in (*read.tables, read))
+        value = epilogue_text(
+            statement.epilogue, self._places.value, lambda x: f"!{self._pointer(x)}"
+        )
         return MemberFunction(_FUNCTION.format("Sum value", reads, value))
 
     def _place(self, output: Access) -> MemberFunction:
-        reads = "".join(map(self._declaration, dict.fromkeys(output.tables)))
-        offset, *inside = self._location(output)
+        reads = self._declarations(output.tables)
+        offset, *inside = self._places.location(output)
         place = f"(Result *)call.tensors[{len(self.accesses) - 1}] + ({offset})"
         place = f"{inside[0]} ? {place} : nullptr" if inside else place
         return MemberFunction(_FUNCTION.format("Result *place", reads, place))
 
-    def _declaration(self, access: Access) -> str:
-        is_table = any(access in x.tables for x in self.accesses)
-        number, kind = self.accesses.index(access), "Index" if is_table else "Sum"
-        arguments = ", ".join([f"call.tensors[{number}]", *self._location(access)])
-        element = f"element_of<{kind}, {type_name(access.dtype)}>({arguments})"
-        return f"    const {kind} read{number} = {element};\n"
+    def _declarations(self, reads: Iterable[Access]) -> str:
+        return "".join(f"    {self._places.declaration(x)}\n" for x in dict.fromkeys(reads))
 
-    def _location(self, access: Access) -> list[str]:
-        """Returns the element's offset, and then any test of whether it is inside its tensor."""
-        shape, strides, dtype = self._layouts[access.tensor]
-        places = list(map(self._subscript, access.subscripts))
-        for axis, table, step in access.lookups:
-            read = f"{step} * " * (step != 1) + f"read{self.accesses.index(table)}"
-            places[axis] = read if places[axis] == "0" else f"{read} + {places[axis]}"
-        for axis in sorted(access.periodic):
-            places[axis] = f"wrapped({places[axis]}, {self._number(shape[axis])})"
-        tests = [
-            f"is_within({places[x]}, {self._number(shape[x])})" for x in sorted(access.bounded)
-        ]
-        steps = [self._number(stride // dtype.itemsize) for stride in strides]
-        offset = " + ".join(map(_times, places, steps)) or "0"
-        return [offset, " && ".join(tests)] if tests else [offset]
-
-    def _subscript(self, subscript: Affine) -> str:
-        parts = [
-            f"{step} * " * (step != 1) + f"at[{self._indices.index(index)}]"
-            for index, step in subscript.terms
-        ]
-        if isinstance(subscript.offset, Size):
-            parts.append(self._number(subscript.offset))
-        elif subscript.offset or not parts:
-            parts.append(str(subscript.offset) + "ll" * bool(subscript.offset and not parts))
-        return " + ".join(parts).replace("+ -", "- ").replace("- 1 * ", "- ")
+    def _pointer(self, access: Access) -> str:
+        return f"call.tensors[{self.accesses.index(access)}]"
 
     def _number(self, value: int) -> str:
         if self.fixes_shape and not isinstance(value, Size):
@@ -150,6 +117,7 @@ class GpuNestSchedule:
         return f"call.numbers[{len(self.numbers) - 1}]"
 
 
-def _times(place: str, step: str) -> str:
-    is_bare = " " not in place or place.startswith("wrapped(")
-    return place if step == "1" else f"{place} * {step}" if is_bare else f"({place}) * {step}"
+def least_seconds(accesses: Iterable[Access], layouts: Layouts, device: Device) -> float:
+    """Returns a bound on a nest's time, which is one pass over each tensor."""
+    traffic = sum(layouts[name].bytes for name in {access.tensor for access in accesses})
+    return LEAST_SECONDS + traffic / device.gigabytes_per_second / 1e9
