@@ -3,7 +3,6 @@
 import numpy as np
 
 from einsmith.frontends.formula import make_formula
-from einsmith.ir.dtypes import as_dtype
 
 PRODUCT = "sum(q[h,i,d] * k[h,j,d])"
 SOFTMAX = """
@@ -99,9 +98,9 @@ PROGRAMS = {
 
 def workload_of(text, dtype="float64", sizes=SIZES, outputs=None):
     formula = make_formula(text, {}, None, outputs)
-    indices = formula.checked(as_dtype(dtype)).indices
+    indices = formula.checked(np.dtype(dtype)).indices
     sizes = {x: sizes.get(x, sizes["j"]) for x in indices}
-    return make_formula(text, sizes, None, outputs).workload(as_dtype(dtype))
+    return make_formula(text, sizes, None, outputs).workload(np.dtype(dtype))
 
 
 def inputs_of(workload, dtype, seed=0):

@@ -63,7 +63,9 @@ def fusing(monkeypatch, become):
 
 def check(kernel, workload, arrays, method, given=None):
     tolerance = TOLERANCES[METHODS[method][0]]
-    expected = evaluate(workload.program, workload.sizes, arrays)
+    expected = evaluate(
+        workload.program, workload.sizes, {x: y.astype(float) for x, y in arrays.items()}
+    )
     found = kernel(**{name: upload(x) for name, x in arrays.items()} | (given or {}))
     for own, wanted in zip(found if type(found) is tuple else [found], expected, strict=True):
         np.testing.assert_allclose(
@@ -84,7 +86,7 @@ def trials():
 @pytest.mark.parametrize(("name", "method"), list(trials()))
 def test_values_agree_with_the_evaluator(name, method, fusing):
     options = fusing(method)
-    workload = workload_of(text := PROGRAMS[name][0], options["dtype"], SIZES)
+    workload = workload_of(text := PROGRAMS[name][0], sizes=SIZES)
     kernel = es.compile(text, workload.sizes, target="cuda", **options)
     assert "cascade kernel" in kernel.explain()
     for seed, special in enumerate([1, np.nan, np.inf, -np.inf, np.inf]):

@@ -9,14 +9,17 @@ from plans import plan_for
 from support import PAIR_ROLES, seeds
 
 from einsmith.bench.suites import suite
+from einsmith.export.gpu import gpu_driver
+from einsmith.export.interface import make_interface
 from einsmith.frontends.presets import in_variant, read_problem
 from einsmith.frontends.problem import make_problem, parse_sizes
+from einsmith.ir.dtypes import BFLOAT16
 from einsmith.planning import tuned
 from einsmith.planning.order import Strategy
 from einsmith.planning.target import Policy
 from einsmith.reports.explanation.plans import explain
 from einsmith.targets.gpu.build import sources_of
-from einsmith.targets.gpu.devices import CAPABILITIES, MAX_BLOCKS
+from einsmith.targets.gpu.devices import CAPABILITIES, MAX_BLOCKS, typical_device
 from einsmith.targets.gpu.evidence import evidence_for
 from einsmith.targets.gpu.schedule import divisor, flatten
 
@@ -113,6 +116,37 @@ def test_gradients_with_channels_first_copy_whole_vectors(which):
     planned = plan_for(in_variant(layer, which, "channels-first"), "bfloat16", "cuda:sm_90")
     (constants,) = (x.schedule.constants for x in planned.launches if x.route == "hopper")
     assert [constants[f"Operand{x}"]["VECTOR"] for x in "AB"] == [8, 8]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("text", ["ij,jk,kl->il", "ij,j,jk->ik", "ijx,jk->ik"])
+def test_a_16_bit_chain_stays_on_the_16_bit_instructions(text, dtype):
+    sizes = {x: 4 if x == "x" else 4096 for x in filter(str.isalpha, text)}
+    assert {x.route for x in plan(text, sizes, dtype).launches} == {"hopper", "stream"}
+
+
+def test_a_wide_result_gets_no_halves():
+    assert len(plan("ij,j,jk->ik", "i=4096 j=4096 k=4096", "float32").launches) == 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_attention_and_small_chains_hold_no_intermediate(dtype):
+    cases = dict(suite("attention", 0))
+    chain = make_problem("bij,bjk,bkl->bil", {"b": 20_000} | dict.fromkeys("ijkl", 32))
+    for problem in (cases["long"], cases["causal"], chain):
+        planned = plan_for(problem, dtype, "cuda:sm_90")
+        held = {x.tensor for y in planned.launches for x in y.statement.outputs} - {"out"}
+        assert planned.launches[-1].route == "cascade"
+        assert sum(planned.layouts[name].bytes for name in held) < 10_000
+    assert "our cascade kernel" in str(explain(planned))
+
+
+def test_an_export_with_run_time_extents_has_the_kernel_of_a_call():
+    problem, device = make_problem("mk,kn", dict.fromkeys("mnk", 4096)), typical_device(90)
+    driver = gpu_driver(make_interface(problem, BFLOAT16, device, "f", True), Policy())
+    typical, general = (x.step.schedule for x in driver.launches)
+    assert typical.constants == first("mk,kn", problem.sizes, "bfloat16").constants
+    assert (general.family, general.is_wide, general.conditions) == ("hopper", True, ())
 
 
 def test_tensors_that_disagree_each_get_a_run():

@@ -36,11 +36,10 @@ def planned(problem, dtype, target, fixes_shape=False):
 def check_compiles_without_spills(source, schedule):
     log = io.StringIO()
     nvrtc.compile_cubin(source, schedule.device.architecture, log)
-    is_fused = schedule.family == "fused"
-    report = f"{schedule.idea if is_fused else schedule.facts}\n{log.getvalue()}"
+    report = f"{getattr(schedule, 'facts', schedule.family)}\n{log.getvalue()}"
     assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= SPILLED_BYTES, report
     assert not re.search("warning|Performance Loss", report), report
-    if not is_fused and schedule.constants.get("PRODUCER_REGISTERS"):
+    if schedule.family == "hopper" and schedule.constants.get("PRODUCER_REGISTERS"):
         # With fewer registers at launch than the warpgroups then ask for, they would wait for ever.
         first = "TILE_COLUMNS" if schedule.constants["GIVES_B_FIRST"] else "TILE_ROWS"
         consumers = schedule.constants[first] // 64 * 128
@@ -123,6 +122,21 @@ def test_the_triples_compile_without_spills(target, fixes_shape):
     check_compiles_without_spills(kernel_source(schedule, fixes_shape), schedule)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_86", "cuda:sm_90"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "tf32", "float32", "float64"])
+def test_attention_compiles_without_spills(dtype, target):
+    launches = [
+        y for x in suite("attention", 0)[:9] for y in planned(x.problem, dtype, target).launches
+    ]
+    sources = {
+        kernel_source(x.schedule, False): x.schedule for x in launches if x.route == "cascade"
+    }
+    assert sources
+    for source, schedule in sources.items():
+        check_compiles_without_spills(source, schedule)
+
+
 def check_all_compile(problems, dtype, target, fixes_shape):
     schedules = [
         step.schedule for x in problems for step in planned(x, dtype, target, fixes_shape).steps
@@ -179,6 +193,8 @@ def test_no_driver_gives_a_clear_error():
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 ("sm_80", "ik,jk,jl", "i=99 j=80 k=70 l=3", "complex128", False),
+                ("sm_90", "mk,kn->mn", "m=512 n=512 k=16384", "bfloat16", True),
+                ("sm_90", "bij,bjk,bkl->bil", "b=9000 i=24 j=24 k=24 l=24", "bfloat16", False),
                 ("sm_80", "ik,k->i", "i=2 k=70000", "int16", True),
                 ("sm_90", "transposed-conv", "c=8 m=16 h=9 r=3 stride=2", "float16", True),
                 ("sm_90", TRIPLES, "a=16 b=16 c=16 d=16 i=16 j=16 k=16 l=16", "float64", False),

@@ -27,7 +27,9 @@ _SANITIZER_OPTIONS = [
     *("--strip-paths", "no", "--show-backtrace", "device", "--print-limit", "10"),
 ]
 _TESTS = ROOT / "tests/gpu"
-_SANITIZED_TESTS = [str(_TESTS / f"test_{x}.py") for x in ("array_ends", "candidates", "fused")]
+_SANITIZED_TESTS = [
+    str(_TESTS / f"test_{x}.py") for x in ("array_ends", "candidates", "fused", "cascade_kernel")
+]
 _PYTEST_OPTIONS = [
     *("-p", "runner.plugin", "-p", "no:cacheprovider", "-m", "slow or not slow"),
     *("-q", "--no-summary", "--tb=short", "--continue-on-collection-errors"),
