@@ -1950,9 +1950,9 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
                       es_state *state) {
     static es_kept kept;
     static const es_guide guide = {
-        .cycles = 28000000.0,
+        .cycles = 27000000.0,
         .multiply_adds = 340000000.0,
-        .blocks = {1, 96, 1, 6},
+        .blocks = {1, 96, 1, 3},
     };
     plan p = {
         .mr = 6,
@@ -1976,7 +1976,7 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
                 64,
                 {0, 4 * extent_c * extent_d, 4 * extent_a * extent_b},
             }, /* ij */
-            {extent_c * extent_d, 384, {4, 4, 0}}, /* cd */
+            {extent_c * extent_d, 768, {4, 4, 0}}, /* cd */
         },
     };
     launch(&p, &guide, tensors, false, &kept, state);

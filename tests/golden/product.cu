@@ -207,7 +207,7 @@ enum { A, B, C }; /* the tensors of C = alpha * A B + beta * C */
 enum class Copy {
     ASYNC,     /* aligned vectors, with no stop on the way */
     REGISTERS, /* aligned vectors that are converted or scattered on the way, or single elements */
-    SHIFTED,   /* eight adjacent 16-bit elements at any address, cut out of two aligned vectors */
+    SHIFTED,   /* 16 bytes of narrow elements at any address, cut out of two aligned vectors */
     TMA,       /* boxes of a tensor, by Hopper's Tensor Memory Accelerator */
 };
 
@@ -617,25 +617,25 @@ static DEVICE Accumulator sum_at(const Accumulator (&sums)[THREAD_ROWS][THREAD_C
     return sums[i][j];
 }
 
-/* Stages the COUNT of a thread's columns from `first` on. STAGED_TOGETHER of them, STAGED_APART
- * from one another in its registers, are adjacent in the result: its own neighbours, or if the
- * columns' digits are exchanged, sums of several instructions. Transposing those costs nothing. */
-template <int COUNT, class Sums>
-static DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, int first,
-                              int warp_row, int warp_column, int lane, Staged *staging) {
+/* Stages a thread's sums. STAGED_TOGETHER of them, STAGED_APART from one another in its registers,
+ * are adjacent in the result: its own neighbours, or if the columns' digits are exchanged, sums of
+ * several instructions. Transposing those costs nothing. */
+template <class Sums>
+static DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, int warp_row,
+                              int warp_column, int lane, Staged *staging) {
     const int own_column = warp_column + column_of_sum(0, lane);
     Staged *rows[THREAD_ROWS];
     UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
-        const int row = in_second_order(shape.rows, warp_row + row_of_sum(i, lane));
+        int row = warp_row + row_of_sum(i, lane);
         rows[i] = staging + (row * (int)shape.staging_pitch + own_column);
     }
-    UNROLL for (int j = 0; j < COUNT; j++) {
+    UNROLL for (int j = 0; j < THREAD_COLUMNS; j++) {
         if (j % STAGED_TOGETHER) continue;
         int column = column_of_sum(j, 0);
         UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
             Vector<Sum, STAGED_TOGETHER> values;
             UNROLL for (int v = 0; v < STAGED_TOGETHER; v++)
-                values.at[v] = convert<Sum>(sum_at(sums, i, first + j + v));
+                values.at[v] = convert<Sum>(sum_at(sums, i, j + v));
             store(rows[i] + column, convert_each<Staged>(values));
         }
     }
@@ -719,7 +719,7 @@ static DEVICE void read_slice(const Element *tile, int warp_row, int slice, int 
     const Element *corner = tile + offset_in_tile<Operand>(warp_row, 0)
         + offset_in_tile<Operand>(0, slice * SLICE_K);
     if constexpr (TENSOR == A) read_rows<Operand, ADJACENT_ROWS>(corner, lane, row_of_sum, to);
-    else read_rows<Operand, sizeof(Element) < 16 ? 2 : 1>(corner, lane, column_of_sum, to);
+    else read_rows<Operand, 2>(corner, lane, column_of_sum, to);
 }
 
 template <class T, class OfA, class OfB>
@@ -838,7 +838,7 @@ template <class Given> static DEVICE void run(const Call &call, const Given &giv
     KEEP_LOOP for (int first = 0; first < TILE_COLUMNS; first += STAGED_COLUMNS) {
         const unsigned column = warp_column - first;
         sync_block();
-        stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, 0, column, lane, staging);
+        stage_sums(shape, call, sums, 0, column, lane, staging);
         sync_block();
         write_results<TILE_ROWS, STAGED_COLUMNS, THREADS>(shape, call, task, staging, tables.c_rows,
                                                           tables.c_columns + first, thread);
