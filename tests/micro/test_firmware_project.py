@@ -137,11 +137,12 @@ def test_ram_is_never_above_tflite_micro_s(tmp_path):
 def test_plain_loops_meet_a_limit_on_flash(target, tmp_path):
     model = Model(0)
     first = model.levels([1, 6, 6, 3])
-    path = model.save(tmp_path / "m.tflite", first, convolution(model, first, 6, (3, 3)))
-    limit = es.quantize(path, target=target).report["flash_bytes"] - 1
+    last = convolution(model, convolution(model, first, 6, (3, 3)), 5, (2, 1), stride=2)
+    path = model.save(tmp_path / "m.tflite", first, last)
+    limit = es.quantize(path, target=target).report["flash_bytes"] - 100
     small = es.quantize(path, target=target, flash=limit)
     assert small.report["flash_bytes"] <= limit
-    assert "plain loops" in small.report["notes"][0]
+    assert small.report["notes"] == ["to save flash, slower plain loops run 1 of 2 layers"]
     agrees(small, path, "host" if target == "generic" else "chip")
 
 

@@ -1,7 +1,9 @@
 """Builds a model that arrives quantised, and reports on it."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,14 @@ from einsmith.micro.builds import Build
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.layers.schedule import schedule
 from einsmith.micro.printing.package import check_fits
+from einsmith.micro.program.lowering import work_of
 from einsmith.micro.program.values import FlatArray, total_size
 from einsmith.micro.report import report_on
 from einsmith.micro.widths import BuildLimits
 from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import read_dataset
 from einsmith.models.graph import Graph
+from einsmith.models.graph.integer import Int8Convolution
 from einsmith.models.tflite.reader import is_tflite
 
 
@@ -28,6 +32,27 @@ class _OnnxBuild(Build):
         with np.errstate(over="ignore"):
             steps = np.rint(reals.astype(np.float32) / np.float32(port.scale))
         return np.asarray(np.clip(steps + port.zero_point, *port.bounds), np.int64)
+
+
+def _in_less_flash(fast: Build, graph: Graph, limits: BuildLimits, notes: list[str]) -> Build:
+    """Gives plain loops, which are smaller than kernels, to the layers with the least work."""
+    options = fast.options._replace(saves_flash=True)
+    chip = replace(options.chip, kernels="plain")
+    least = type(fast)(schedule(graph, chip, []), options._replace(chip=chip))
+    if limits.broken_by(least):
+        return min(fast, least, key=lambda x: x.flash.bytes)
+    calls = (x for x in fast.program.kernel_calls if x.kernel.template != "convolution")
+    layers = [x.node for x in calls if isinstance(x.node.operator, Int8Convolution)]
+    layers.sort(key=work_of)
+
+    @cache
+    def built(count: int) -> Build:
+        return type(fast)(schedule(graph, options.chip, [], {*layers[:count]}), options)
+
+    count = bisect_left(range(len(layers)), True, key=lambda x: not limits.broken_by(built(x)))
+    if count:
+        notes.append(f"to save flash, slower plain loops run {count} of {len(layers)} layers")
+    return built(count) if count < len(layers) else least
 
 
 def compile_prequantized(
@@ -41,12 +66,8 @@ def compile_prequantized(
 ) -> tuple[Build, dict[str, Any]]:
     kind = Build if is_tflite(path) else _OnnxBuild
     build = kind(schedule(graph, options.chip, notes), options)
-    if limits._replace(ram=None).broken_by(build):  # Kernels take more flash than plain loops.
-        chip = replace(options.chip, kernels="plain")
-        plain = kind(schedule(graph, chip, []), options._replace(chip=chip, saves_flash=True))
-        if plain.flash.bytes < build.flash.bytes:
-            build = plain
-            notes.append("to save flash, the layers run in slower plain loops")
+    if limits._replace(ram=None).broken_by(build):
+        build = _in_less_flash(build, graph, limits, notes)
     check_fits(build.unit)
     inputs, outputs = map(total_size, (build.program.inputs, build.program.outputs))
     wanted = DataRequirements(inputs, outputs, labels=labels, predict=build.on_reals)

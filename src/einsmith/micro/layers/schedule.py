@@ -1,5 +1,6 @@
 """Turns a graph of integer operators into a loop program of kernel calls and loop nests."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from einsmith.micro.chips import Chip
@@ -87,7 +88,10 @@ def _keep(steps: list[LoopStep], after: FlatArray, state: FlatArray) -> None:
         ]
 
 
-def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LoopProgram:
+def schedule(
+    graph: Graph, chip: Chip, notes: list[str], plain: Container[Node] = ()
+) -> LoopProgram:
+    """Gives each node the chip's best kernel, but those in `plain` get plain loops."""
     check_work(graph)
     inputs = [replace(_buffer(x), role="input", shape=x.shape) for x in graph.inputs]
     state = [replace(_buffer(x.before), role="state", values=x.initial) for x in graph.state]
@@ -116,7 +120,8 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LoopProgram:
             result = sources[0]
         elif has_kernel(node):
             sources = tuple(in_ram(x, node.place) for x in sources)
-            steps.append(call_of(node, sources, result, chip, notes))
+            layer_chip = replace(chip, kernels="plain") if node in plain else chip
+            steps.append(call_of(node, sources, result, layer_chip, notes))
         else:
             steps += nests_of(node, sources, result)
         # An LSTM updates its state where it lies.

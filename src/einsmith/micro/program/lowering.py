@@ -38,24 +38,31 @@ MAX_NODE_RUNS = 1_000_000
 MAX_OPERATIONS = 2_000_000_000
 
 
+def work_of(node: Node) -> int:
+    """Counts a node's multiply-adds, or the elements that it takes in or writes."""
+    what, results = node.operator, sum(x.size for x in node.outputs)
+    match what:
+        case op.Contraction():
+            return what.multiply_adds
+        case op.MaxPool():
+            return results * math.prod(what.window)
+        case integer.Int8Convolution():
+            return results * int(what.weights[0].size)
+        case integer.Pool():
+            return results * what.y.taps * what.x.taps
+        case integer.MatrixProduct():
+            return results * node.inputs[0].shape[-2 if what.are_transposed[0] else -1]
+        case integer.Lstm():
+            return results * 4 * (what.from_input.channels + what.from_hidden.channels)
+    return results
+
+
 def check_work(graph: Graph) -> None:
     runs = operations = 0
     for node, repeats in walk(graph):
-        what, work = node.operator, sum(x.size for x in node.outputs)
-        if isinstance(what, op.Contraction):
-            work = what.multiply_adds
-        elif isinstance(what, op.MaxPool):
-            work *= math.prod(what.window)
-        elif isinstance(what, integer.Int8Convolution):
-            work *= what.weights[0].size
-        elif isinstance(what, integer.Pool):
-            work *= what.y.taps * what.x.taps
-        elif isinstance(what, integer.MatrixProduct):
-            work *= node.inputs[0].shape[-2 if what.are_transposed[0] else -1]
-        elif isinstance(what, integer.Lstm):
-            work *= 4 * (what.from_input.channels + what.from_hidden.channels)
+        what = node.operator
         rounds = len(what.rounds) if isinstance(what, GraphLoop | GraphSum) else 1
-        runs, operations = runs + repeats * rounds, operations + repeats * work
+        runs, operations = runs + repeats * rounds, operations + repeats * work_of(node)
         if runs > MAX_NODE_RUNS or operations > MAX_OPERATIONS:
             limits = f"{MAX_NODE_RUNS:,} operators or {MAX_OPERATIONS:,} operations"
             raise error_in(node.place, f"one inference runs over {limits}, which is the limit")
