@@ -1,5 +1,6 @@
 """The fusion of layers: against a literal walk, against enumeration, and as users call it."""
 
+import csv
 import itertools
 import json
 import math
@@ -416,7 +417,10 @@ def test_remainders_leave_out_no_tile_that_a_lowered_factor_allows():
 
 def test_the_command_reports_groups_and_both_totals(tmp_path):
     command = ("map", CHAIN, "i=64", "j=64", "d=8", "e=8", "--fuse")
-    text, facts = invoke(*command).stdout, json.loads(invoke(*command, "--json").stdout)
+    text = invoke(*command, "--csv", str(table := tmp_path / "groups.csv")).stdout
+    facts = json.loads(invoke(*command, "--json").stdout)
+    (row,) = csv.DictReader(table.read_text().splitlines())
+    assert (row["layers"], float(row["energy_pj"])) == ("s o", pytest.approx(facts["energy_pj"]))
     assert facts["edp"] == pytest.approx(facts["lower_bound"])
     assert facts["edp"] < facts["unfused"]["edp"]
     assert facts["space"]["fusion"]["buffer"] == "GlobalBuffer"

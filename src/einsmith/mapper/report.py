@@ -27,7 +27,7 @@ def sizes_text(sizes: Mapping[str, int]) -> str:
 
 def setting_text(value: Any) -> str:
     if isinstance(value, list):
-        return " ".join(map(str, value))
+        return " ".join(map(str, value)) or "none"
     return "unbounded" if value is None else str(value)
 
 
@@ -95,7 +95,7 @@ def traffic(facts: Facts) -> str:
     return columns(rows)
 
 
-def space_text(facts: Facts) -> str:
+def _space_text(facts: Facts) -> str:
     """Says which mappings a proof or a bound covers."""
     tiles = "dividing tiles" + " or the remainder sizes tried" * facts["space"]["remainders"]
     if facts.get("layers", [facts])[0]["tried"]:
@@ -114,20 +114,25 @@ def space_text(facts: Facts) -> str:
     return f"among those with {tiles}, {bypasses}, and {fusion}"
 
 
-def _verdict(facts: Facts) -> str:
+def _proof_words(facts: Facts) -> tuple[str, str]:
+    """Returns what was searched for, and for what it is the best."""
+    if "groups" in facts:
+        return "schedule", ""
+    return "mapping", " for its layer" * ("layers" in facts)
+
+
+def verdict(facts: Facts) -> str:
     bound, took = facts["lower_bound"], format_seconds(facts["seconds"])
     objective = facts["objective"].replace("edp", "EDP")
     if bound is None:
         return "The mapping was given, so nothing was searched."
-    if facts["optimal"]:
-        scope = " for its layer" * ("layers" in facts)
-        return fill(
-            f"Proved in {took}: no mapping has a lower {objective}{scope}, {space_text(facts)}.",
-            100,
-        )
-    gap = 1 - bound / (facts[VALUES[facts["objective"]]] or 1)
-    limit = f"The best mapping's {objective} is at most {gap:.2%} lower"
-    return fill(f"Not proved: stopped after {took}. {limit}, {space_text(facts)}.", 100)
+    noun, scope = _proof_words(facts)
+    claim = f"Proved in {took}: no {noun} has a lower {objective}{scope}"
+    if not facts["optimal"]:
+        gap = 1 - bound / (facts[VALUES[facts["objective"]]] or 1)
+        limit = f"The best {noun}'s {objective} is at most {gap:.2%} lower"
+        claim = f"Not proved: stopped after {took}. {limit}"
+    return fill(f"{claim}, {_space_text(facts)}.", 100)
 
 
 def _summary(facts: Facts) -> str:
@@ -140,7 +145,7 @@ def _summary(facts: Facts) -> str:
         ["utilisation", f"{facts['utilisation']:.1%}"],
     ]
     rows += [["area", _area(facts)]] * bool(facts["area_mm2"])
-    return columns(rows, range(2)) + "\n" + _verdict(facts)
+    return columns(rows, range(2)) + "\n" + verdict(facts)
 
 
 def _padding(facts: Facts) -> str:
@@ -224,7 +229,6 @@ def of_sweep(facts: Facts) -> str:
         narrowest = min(
             searched, key=lambda x: (x["space"]["remainders"], len(x["space"]["bypasses"]))
         )
-        scope = " for its layer" * ("layers" in narrowest and "groups" not in narrowest)
-        proof = f"Each mapping is proved best{scope}, unless it is marked, {space_text(narrowest)}."
-        took = fill(f"{took} {proof}", 100)
+        claim = "Each {} is proved best{}, unless it is marked".format(*_proof_words(narrowest))
+        took = fill(f"{took} {claim}, {_space_text(narrowest)}.", 100)
     return joined(facts, heading(facts), columns(rows, [len(rows[0]) - 1]), took)

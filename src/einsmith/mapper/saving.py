@@ -23,7 +23,7 @@ def _row(facts: Facts) -> dict[str, Any]:
 
 
 def _rows(facts: Facts) -> list[dict[str, Any]]:
-    """Returns a row for each design, layer, point of the front, or else level."""
+    """Returns a row for each design, fused group, layer, point of the front, or else level."""
     if "designs" in facts:
         return [
             {key: setting_text(value) for key, value in x["settings"].items()}
@@ -31,6 +31,13 @@ def _rows(facts: Facts) -> list[dict[str, Any]]:
             | _row(x["result"] or {})
             | {"error": x["error"]}
             for x in facts["designs"]
+        ]
+    if "groups" in facts:  # Its layers leave out the copies between them.
+        return [
+            {"layers": " ".join(x["layers"])}
+            | {key: x[key] for key in ("dram_values", "footprint")}
+            | _row(x)
+            for x in facts["groups"]
         ]
     if "layers" in facts:
         return [
@@ -98,10 +105,10 @@ def _draw_front(axes: Any, facts: Facts) -> None:
 
 
 def _draw_energy(axes: Any, facts: Facts) -> None:
-    """Draws a bar for each layer, stacked by level; or for one layer, a bar for each level."""
+    """Draws a bar for each level or, if several layers run apart, a stacked bar for each."""
     levels = {at: x for at, x in enumerate(facts["levels"]) if "energy_pj" in x}
     axes.set(ylabel=_LABELS["energy"])
-    if "layers" not in facts:
+    if "layers" not in facts or "groups" in facts:
         axes.bar(*([x[key] for x in levels.values()] for key in ("name", "energy_pj")))
         return
     layers = facts["layers"]

@@ -1,12 +1,11 @@
 """Prints a fused network. It takes what `to_dict` gives."""
 
 from collections.abc import Iterator, Sequence
-from textwrap import fill
 
 from einsmith.mapper import report
 from einsmith.reports.facts import Facts
 from einsmith.reports.tables import columns
-from einsmith.units import format_count, format_picojoules, format_seconds
+from einsmith.units import format_count, format_picojoules
 
 
 def _lines(stages: Sequence[Facts], indent: str) -> Iterator[str]:
@@ -50,14 +49,7 @@ def _totals(facts: Facts) -> str:
         rows.append(
             [label, text(before), text(after), f"{1 - after / before:.1%}" if before else "-"]
         )
-    objective, took = facts["objective"].replace("edp", "EDP"), format_seconds(facts["seconds"])
-    verdict = f"Proved in {took}: no schedule has a lower {objective}"
-    if not facts["optimal"]:
-        gap = 1 - facts["lower_bound"] / (facts[report.VALUES[facts["objective"]]] or 1)
-        verdict = (
-            f"Not proved: stopped after {took}. The best {objective} is at most {gap:.2%} lower"
-        )
-    return columns(rows) + "\n" + fill(f"{verdict}, {report.space_text(facts)}.", 100)
+    return columns(rows) + "\n" + report.verdict(facts)
 
 
 def of_fusion(facts: Facts) -> str:
