@@ -214,6 +214,10 @@ def test_a_long_search_logs_its_progress(monkeypatch, capsys):
     assert not capsys.readouterr().err
     es.map("bert", log_progress=True)
     assert " of 6 searches, 12 s. Ctrl-C gives" in capsys.readouterr().err
+    es.map(*GEMM, levels(), sweep={"Buffer.size": [64, 512]}, fuse=True, log_progress=True)
+    lines = capsys.readouterr().err.splitlines()
+    assert "design 2 of 2" in lines[-1]
+    assert f" tiles, {12 * len(lines)} s." in lines[-1]  # One clock runs through all the searches.
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Implements `einsmith.map`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf, prod
@@ -20,6 +20,7 @@ from einsmith.mapper.accelerator.search import FoundMapping, Objective
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.bits import OperandBits
 from einsmith.mapper.designs import Design, read_design, read_mapping, swept
+from einsmith.mapper.progress import search_progress
 from einsmith.mapper.results import (
     DesignResult,
     LayerResult,
@@ -73,7 +74,6 @@ def map(
         bool(pad),
         bool(pareto),
         _limit("time limit", time_limit, "seconds"),
-        logs_progress=bool(log_progress),
     )
     most_mm2 = _limit("largest area", max_area, "mm^2")
     is_factorflow = _one_of("model", model, MODELS) == "factorflow"
@@ -131,23 +131,24 @@ def map(
     ]
     first_tasks = list(next(filter(None, tasks)).values())
     _check_swept_dimensions(designs[0], first_tasks)
-    found: Iterator[tuple[LayerResult | NetworkResult | None, str | None]]
+    found: list[tuple[LayerResult | NetworkResult | None, str | None]]
     best: list[tuple[str, FoundMapping]] = []
-    if fuse:
-        from einsmith.mapper.fusion.network import fuse_on_each
+    with search_progress(bool(log_progress)) as show:
+        goal = replace(goal, show_progress=show)
+        if fuse:
+            from einsmith.mapper.fusion.network import fuse_on_each
 
-        allowed = [x for x, excess in zip(designs, too_large, strict=True) if not excess]
-        found = fuse_on_each(network, [partial(task_for, design=x) for x in allowed], goal)
-    else:
-        distinct = {_key(task): task for own in tasks for task in own.values()}
-        solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in first_tasks}))
-        outcomes = dict(zip(distinct, solved, strict=True))
-        found = (_collect(network, cuts, x, outcomes, goal, is_single, best) for x in tasks if x)
+            allowed = (x for x, excess in zip(designs, too_large, strict=True) if not excess)
+            makers = [partial(task_for, design=x) for x in allowed]
+            found = list(fuse_on_each(network, makers, goal))
+        else:
+            outcomes = _solve_distinct(searched := list(filter(None, tasks)), goal)
+            found = [_collect(network, cuts, x, outcomes, goal, is_single, best) for x in searched]
     notes = [*network.notes, *design.usual.notes, *widths.notes]
     notes += _stray_names(network, design, chosen)
     results = [
         DesignResult(
-            dict(x.settings), *((None, excess) if excess else next(found)), finite_area(x.usual)
+            dict(x.settings), *((None, excess) if excess else found.pop(0)), finite_area(x.usual)
         )
         for x, excess in zip(designs, too_large, strict=True)
     ]
@@ -263,6 +264,15 @@ def _reading_that_fits(
 def _key(task: Task) -> object:
     """Returns a key under which equal layers on one architecture are searched once."""
     return id(task.architecture), task.nest, task.bits
+
+
+def _solve_distinct(
+    designs: Sequence[Mapping[NetworkLayer, Task]], goal: Goal
+) -> dict[object, SearchOutcome | ValueError]:
+    """Solves each design's tasks, by key. Those of the first get a mapping at any time limit."""
+    distinct = {_key(task): task for own in designs for task in own.values()}
+    needed = len({_key(x) for x in designs[0].values()})
+    return dict(zip(distinct, solve(list(distinct.values()), goal, needed), strict=True))
 
 
 def _collect(

@@ -14,22 +14,19 @@ _SECONDS_A_LINE = 10
 
 
 @contextmanager
-def search_progress(searches: int, is_logged: bool) -> Iterator[Callable[[float, int], None]]:
-    """Yields a function that takes the share of the work that is done, and the searches ended.
+def search_progress(is_logged: bool) -> Iterator[Callable[[str], None]]:
+    """Yields a function that takes a few words on how much of the work is done.
 
     A terminal or a notebook gets one line that changes. If `is_logged`, a file gets a few.
     """
     start = printed = monotonic()
     status: Status | None = None
 
-    def show(share: float, ended: int) -> None:
+    def show(done: str) -> None:
         nonlocal status, printed
         if (now := monotonic()) < start + _QUIET_SECONDS:
             return
-        counted = f", {ended} of {searches} searches" * (searches > 1)
-        line = (
-            f"Searching: {share:.0%}{counted}, {now - start:.0f} s. Ctrl-C gives the best so far."
-        )
+        line = f"Searching: {done}, {now - start:.0f} s. Ctrl-C gives the best so far."
         if status:
             status.update(Text(line))
         elif (console := Console(stderr=True)).is_terminal or console.is_jupyter:

@@ -14,7 +14,6 @@ from einsmith.mapper.accelerator.model import evaluate
 from einsmith.mapper.accelerator.padding import Attempts, search_padded
 from einsmith.mapper.accelerator.search import MAX_BYTES, FoundMapping, MappingSearch, Objective
 from einsmith.mapper.accelerator.task import Task
-from einsmith.mapper.progress import search_progress
 from einsmith.runtime.affinity import unbind_this_thread
 from einsmith.runtime.memory import usable_memory
 from einsmith.runtime.threads import get_num_threads
@@ -30,7 +29,7 @@ class Goal:
     pareto: bool = False
     time_limit: float = inf
     mapping: LoopsByName | None = None  # It is evaluated in place of a search.
-    logs_progress: bool = False  # If so, progress is shown even where there is no terminal.
+    show_progress: Callable[[str], None] = lambda done: None
 
 
 @dataclass(frozen=True)
@@ -84,17 +83,20 @@ def solve(
             outcome = min(outcome, earlier, key=lambda x: x.found[0].value(goal.objective))
         outcomes[at] = replace(outcome, seconds=perf_counter() - start)
 
+    def look() -> None:
+        ended = f", {shares.count(1)} of {len(tasks)} searches" * (len(tasks) > 1)
+        goal.show_progress(f"{fmean(shares):.0%}{ended}")
+
     # Each task first has its share of the time and memory. The unproved then share what is left.
     waiting = list(range(len(tasks)))
-    with search_progress(len(tasks), goal.logs_progress) as show:
-        while waiting:
-            workers = min(get_num_threads(), len(waiting), _MOST_WORKERS)
-            jobs = [partial(work, waiting, turn, workers) for turn in range(len(waiting))]
-            _on_threads(jobs, workers, stop, lambda: show(fmean(shares), shares.count(1)))
-            unproved = [
-                at for at in waiting if isinstance(x := outcomes[at], SearchOutcome) and x.is_open
-            ]
-            waiting = unproved if len(unproved) < len(waiting) else []
+    while waiting:
+        workers = min(get_num_threads(), len(waiting), _MOST_WORKERS)
+        jobs = [partial(work, waiting, turn, workers) for turn in range(len(waiting))]
+        _on_threads(jobs, workers, stop, look)
+        unproved = [
+            at for at in waiting if isinstance(x := outcomes[at], SearchOutcome) and x.is_open
+        ]
+        waiting = unproved if len(unproved) < len(waiting) else []
     return outcomes
 
 

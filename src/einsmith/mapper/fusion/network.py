@@ -37,7 +37,8 @@ def fuse_on_each(
         try:
             if number and (interrupted.is_set() or not share):
                 raise ValueError("not searched: time ran out")
-            searcher = TileSearcher(replace(goal, time_limit=share), interrupted)
+            design = f"design {number + 1} of {len(designs)}, " * (len(designs) > 1)
+            searcher = TileSearcher(replace(goal, time_limit=share), interrupted, design)
             yield fuse(network, flow, task_for, searcher), None
         except ValueError as error:
             yield None, str(error)

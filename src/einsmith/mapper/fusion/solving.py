@@ -16,7 +16,6 @@ from einsmith.mapper.accelerator.search import NoMapping, Objective
 from einsmith.mapper.fusion.search import EQUAL, FusedSchedule, WeightedSearch
 from einsmith.mapper.fusion.space import RunProblem
 from einsmith.mapper.fusion.tiles import CostWeights, TilePrices, TileQuery
-from einsmith.mapper.progress import search_progress
 from einsmith.mapper.solving import Goal, SearchOutcome, solve
 
 # With no time limit, the search ends after so much effort if it is within this gap of its bound.
@@ -33,8 +32,11 @@ _MAX_RATES = 24
 class TileSearcher:
     """Runs the one-layer search, within the time limit. Ctrl-C ends the time."""
 
-    def __init__(self, goal: Goal, interrupted: Event) -> None:
-        self.goal = replace(goal, pareto=goal.objective is Objective.EDP)
+    def __init__(self, goal: Goal, interrupted: Event, design: str) -> None:
+        """`design` begins each report of progress."""
+        self._show, self._design = goal.show_progress, design
+        is_edp = goal.objective is Objective.EDP
+        self.goal = replace(goal, pareto=is_edp, show_progress=lambda _: self.show_progress())
         self._end = perf_counter() + goal.time_limit
         self.interrupted = interrupted
         self.searches, self.is_exact = 0, True
@@ -44,6 +46,9 @@ class TileSearcher:
     @property
     def is_late(self) -> bool:
         return self.interrupted.is_set() or perf_counter() > self._end
+
+    def show_progress(self) -> None:
+        self._show(f"{self._design}{self.searches:,} tiles")
 
     def search(self, wanted: Iterable[tuple[TilePrices, TileQuery]]) -> None:
         queries = [(x, y) for x, y in dict.fromkeys(wanted) if not x.is_searched(y)]
@@ -87,12 +92,11 @@ class NetworkSearch:
 
     def run(self, most_effort: float = inf, least_tolerance: float = 0) -> NetworkOutcome:
         try:
-            with search_progress(1, self._goal.logs_progress) as show:
-                for done, tolerance in enumerate(x for x in _TOLERANCES if x >= least_tolerance):
-                    while not self._should_stop(most_effort) and (search := self._next(tolerance)):
-                        show(done / len(_TOLERANCES), 0)
-                        if not self._advance(search, tolerance):
-                            break
+            for tolerance in (x for x in _TOLERANCES if x >= least_tolerance):
+                while not self._should_stop(most_effort) and (search := self._next(tolerance)):
+                    self._searcher.show_progress()
+                    if not self._advance(search, tolerance):
+                        break
         except KeyboardInterrupt:
             if not self._best or self._searcher.interrupted.is_set():
                 raise
