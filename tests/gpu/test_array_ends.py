@@ -10,7 +10,9 @@ from exports import Export
 from test_candidates import skip_without_instruction
 
 import einsmith as es
+from einsmith.frontends.convolution import Pass, convolution_of
 from einsmith.frontends.problem import make_problem
+from einsmith.runtime.convolutions import run_pass
 from einsmith.runtime.targets import gpu_named
 from einsmith.targets.gpu import schedule
 from einsmith.targets.gpu.target import GpuTarget
@@ -101,6 +103,21 @@ def test_a_padded_convolution(guarded, become, monkeypatch):
     for start in STARTS:
         with guarded(x, start) as image, guarded(w, start) as weights:
             assert np.array_equal(es.conv(image, weights, padding=1).get(), expected)
+
+
+@pytest.mark.parametrize("family", ["hopper", slow("tiled")])
+def test_a_window_that_slides_along_k(family, guarded, become, monkeypatch):
+    """A filter's gradient sums over the positions, whose vectors start and end in the padding."""
+    become(90)
+    skip_without_instruction("bfloat16-wgmma" if family == "hopper" else "bfloat16-mma")
+    always_shift(monkeypatch, family)
+    rng, layer = np.random.default_rng(0), convolution_of((2, 7, 5, 23), (40, 7, 3, 3), padding=1)
+    x, y = (values(rng, layer.shape(name), "bfloat16") for name in "xy")
+    expected = run_pass(Pass.FILTER_GRAD, layer, y.astype(float), x.astype(float)).astype(x.dtype)
+    for start in STARTS[1::2]:
+        with guarded(x, start) as image, guarded(y, start) as gradient:
+            got = run_pass(Pass.FILTER_GRAD, layer, gradient, image).get()
+            assert np.array_equal(got, expected)
 
 
 @pytest.mark.slow

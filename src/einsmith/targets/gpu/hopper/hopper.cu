@@ -238,7 +238,9 @@ static DEVICE void consume(const Shape &shape, const Call &call, int consumer, u
         }
         sync_named<WARPGROUP>(barrier);
         staged = task, unwritten = 0;
-        tabulate_results(shape, task, consumer, thread, tables);
+        /* Beside fragments, there are no registers for offsets that are kept from tile to tile. */
+        const unsigned own = FIRST_IN_REGISTERS ? opaque(thread) : thread;
+        tabulate_results(shape, task, consumer, own, tables);
 
         wgmma_wait<0>();
         UNROLL for (int j = 0; j < WIDTH / 4; j++) {
@@ -246,7 +248,7 @@ static DEVICE void consume(const Shape &shape, const Call &call, int consumer, u
         }
         if (thread % 32 == 0) arrive(&shared.empty[last_stage]);
         UNROLL for (int box = 0; box < BOXES; box++) {
-            stage_box(shape, call, sums, box, thread, staging_of(box));
+            stage_box(shape, call, sums, box, own, staging_of(box));
             if (box >= FIRST_LATE_BOX) continue;
             sync_named<WARPGROUP>(barrier);
             write_boxes_before(box + 1);
