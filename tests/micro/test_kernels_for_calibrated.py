@@ -10,7 +10,7 @@ import einsmith as es
 from einsmith.micro.builds import Calibrated, CalibratedBuild
 from einsmith.micro.chips import CHIPS, CodeOptions
 from einsmith.micro.host import HostModel
-from einsmith.micro.layers import extraction
+from einsmith.micro.layers import bands, extraction, fitting
 from einsmith.micro.program.lowering import lower
 from einsmith.micro.scales import scaling
 from einsmith.micro.scales.precision import Thrift
@@ -124,6 +124,36 @@ def test_a_limit_on_ram_keeps_a_pool_fused(tmp_path):
     assert [x.weights.shape for x in kernels_in(fast)] == [(8, 3, 3, 1), (12, 1, 1, 200)]
     assert small.report["ram_bytes"] == 200 < fast.report["ram_bytes"]
     np.testing.assert_array_equal(small(rows), fast(rows))
+
+
+def test_a_pooled_convolution_never_stores_its_whole_result(tmp_path):
+    net = Network(0)
+    net.first = [1, 1, 32, 32]
+    net.add("Conv", net.rng.normal(size=(8, 1, 3, 3)), pads=[1] * 4)
+    net.add("MaxPool", kernel_shape=[2, 2], strides=[2, 2])
+    net.add("Flatten")
+    net.add("MatMul", net.rng.normal(size=(2048, 3)))
+    onnx.save(make_model(net.nodes, {"x": net.first}, net.weights), path := tmp_path / "m.onnx")
+    rows = net.rng.integers(0, 256, (30, 1024)) / 255
+    model = es.quantize(path, calibrate=rows, bits=8, max_loss=np.inf)
+    assert len(kernels_in(model)) == 2
+    assert model.report["ram_bytes"] < (16 * 16 + 3 * 32) * 8
+    assert not model.report["notes"]
+
+
+@seeds(1, 30)
+def test_bands_change_no_result(seed, any_size, monkeypatch, tmp_path):
+    monkeypatch.setattr(bands, "_LEAST_PIXELS", 1 + seed % 7)
+    monkeypatch.setattr(fitting, "_BAND_BYTES", -(10**6))
+    monkeypatch.setattr(fitting, "_BAND_SHARE", -(10**6))
+    path, rows = Network(1 + seed).saved(tmp_path)
+    target = ("cortex-m4", "generic", "cortex-m55")[seed % 3]
+    options = {"calibrate": rows, "bits": 8, "max_loss": np.inf, "in_place": seed % 2 == 0}
+    model = es.quantize(path, target=target, **options)
+    assert seed or any(x.offsets for x in model._build.unit.calls)
+    model.export(tmp_path)
+    inputs = levels_of(model, rows[:4])
+    np.testing.assert_array_equal(on_host(model, tmp_path, inputs), model.run(inputs))
 
 
 @seeds(1, 20)

@@ -1,4 +1,4 @@
-"""Trades speed for RAM: kernels with less scratch memory, and then patches."""
+"""Trades speed for RAM: bands, kernels with less scratch memory, and then patches."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from functools import cache
 from itertools import product
 
 from einsmith.micro.chips import CodeOptions
+from einsmith.micro.layers.bands import band_plans, in_bands
 from einsmith.micro.layers.kernels import LayerKernel
 from einsmith.micro.layers.patches import in_patches, patch_plans
 from einsmith.micro.layers.selection import kernels_for
@@ -16,7 +17,9 @@ from einsmith.micro.program.values import FlatArray
 from einsmith.models.graph.integer import Int8Convolution
 
 _AIMS = (1, 0.97, 0.9, 0.75, 0.5, 0)  # Packing leaves gaps, so it tries these shares of a limit.
-_PATCH_PLANS = 12
+_PATCH_PLANS, _BAND_PLANS = 12, 8
+# By default a layer runs in bands only if that saves this share of the arena, and so many bytes.
+_BAND_SHARE, _BAND_BYTES = 1 / 16, 128
 # Beside its activations, TFLite Micro needs at least this much for itself, a layer and a filter.
 _INTERPRETER_BYTES, _LAYER_BYTES, _FILTER_BYTES = 384, 96, 8
 
@@ -68,6 +71,21 @@ def _narrowed(
     return min(tries, key=tries.__getitem__)
 
 
+def _banded(program: LoopProgram, options: CodeOptions) -> LoopProgram:
+    """Runs in bands the layers that set the arena's size, as far as that pays for their code."""
+    if not (plans := list(band_plans(program, options.chip))):
+        return program
+    in_use, tries = tensor_bytes(program, options.in_place, overlaps=True), [program]
+    plans.sort(key=lambda x: -max(in_use[x.call], in_use[x.reader]))
+    for plan in plans[:_BAND_PLANS]:
+        tries.append(in_bands(tries[-1], plan))
+    if options.ram is not None:  # Scratch memory is left out, since it can still shrink.
+        return min(tries, key=lambda x: max(tensor_bytes(x, options.in_place, True).values()))
+    sizes = [_arena_bytes(x, options) for x in tries]
+    price = max(_BAND_BYTES, _BAND_SHARE * min(sizes))
+    return tries[min(range(len(tries)), key=lambda at: sizes[at] + at * price)]
+
+
 def _within_tflite_micro(program: LoopProgram, options: CodeOptions) -> LoopProgram:
     """Keeps to the RAM that TFLite Micro would need, with the caller's arrays if that can be."""
     theirs = max(tensor_bytes(program, in_place=True, overlaps=False).values()) + _INTERPRETER_BYTES
@@ -76,6 +94,7 @@ def _within_tflite_micro(program: LoopProgram, options: CodeOptions) -> LoopProg
         has_scales = isinstance(layer, Int8Convolution) and layer.x.extent > 1
         theirs += _LAYER_BYTES + _FILTER_BYTES * call.node.output.shape[-1] * has_scales
     ports = sum(x.bytes for x in program.inputs + program.outputs) * (not options.in_place)
+    program = _banded(program, options)
     least = max(tensor_bytes(program, options.in_place, overlaps=True).values())
     aims = (theirs - ports, False), (theirs, False), (theirs, True)
     for most, may_be_plain in (x for x in aims if x[0] >= least):
@@ -87,7 +106,10 @@ def _within_tflite_micro(program: LoopProgram, options: CodeOptions) -> LoopProg
 
 def _within(program: LoopProgram, options: CodeOptions, most: int) -> LoopProgram:
     """Returns the fastest program that it finds within the limit, or else the smallest."""
-    tries = [_narrowed(program, options, most, False)]
+    if _arena_bytes(program, options) <= most:
+        return program
+    banded = _banded(program, options)
+    tries = [_narrowed(banded, options, most, False)]
     if _arena_bytes(tries[0], options) <= most:
         return tries[0]
     in_use = tensor_bytes(program, options.in_place, overlaps=True)
@@ -105,7 +127,7 @@ def _within(program: LoopProgram, options: CodeOptions, most: int) -> LoopProgra
                 return tries[-1]
             ceiling = bound - 1 - excess // 2
     # These do not depend on the limit, so a refusal names a size that can be had.
-    resorts = [program]
+    resorts = [banded]
     if bounds:
         _, plan = min(bounds, key=lambda x: (x[0], x[1].least_bytes))
         resorts.append(in_patches(program, plan, options.chip))
@@ -122,13 +144,14 @@ def fitted(program: LoopProgram, options: CodeOptions) -> LoopProgram:
         return _within(program, options, options.ram - program.state_bytes)
     if any(x.scratch for x in program.kernel_calls):
         return _within_tflite_micro(program, options)
-    return program
+    return _banded(program, options)
 
 
 def notes_on_fitting(before: LoopProgram, after: LoopProgram) -> list[str]:
     """Says what speed was given up, beyond a narrower tile."""
     notes = []
-    if pieces := [x for x in after.kernel_calls if x.offsets]:
+    whole = {x.place for x in before.kernel_calls}
+    if pieces := [x for x in after.kernel_calls if x.place not in whole]:
         layers = len(before.kernel_calls) - len(after.kernel_calls) + len(pieces)
         notes.append(
             f"to save RAM, the first {layers} layers run in {len(pieces) // layers} patches"

@@ -14,15 +14,15 @@ from einsmith.integers import ceil_div
 from einsmith.micro.chips import Chip
 from einsmith.micro.layers.schedule import call_of
 from einsmith.micro.program.steps import KernelCall, LoopProgram, LoopStep, buffers_of, leaves
-from einsmith.micro.program.values import FlatArray
+from einsmith.micro.program.values import FlatArray, Linear
 from einsmith.models.graph import Node, Tensor, integer
 from einsmith.models.graph.integer import steps_of
 
 _MOST_LAYERS, _MOST_PATCHES = 32, 32
 
 
-class _Piece(NamedTuple):
-    """One layer's part in one patch."""
+class LayerPiece(NamedTuple):
+    """One layer's part in one patch, or in one band."""
 
     call: KernelCall
     node: Node
@@ -32,7 +32,7 @@ class _Piece(NamedTuple):
 
 class PatchPlan(NamedTuple):
     calls: Sequence[KernelCall]  # The patches replace these.
-    patches: list[list[_Piece]]
+    patches: list[list[LayerPiece]]
 
     @property
     def extra_work(self) -> float:
@@ -81,7 +81,7 @@ def _band(tensor: Tensor, size: int) -> Tensor:
     return replace(tensor, shape=(size,) if size % row else (1, size // row, *inner))
 
 
-def _piece(call: KernelCall, writes: range) -> _Piece | None:
+def piece_of(call: KernelCall, writes: range) -> LayerPiece | None:
     """Returns the part of a call that makes those bytes, if they are whole rows that read some."""
     node, layer, reads = call.node, call.node.operator, writes
     row = node.output.size // _rows_of(call)
@@ -108,16 +108,16 @@ def _piece(call: KernelCall, writes: range) -> _Piece | None:
         tuple(_band(x, len(reads)) for x in node.inputs),
         _band(node.output, len(writes)),
     )
-    return _Piece(
+    return LayerPiece(
         call, replace(node, operator=layer, inputs=inputs, outputs=(output,)), reads, writes
     )
 
 
-def _patch(calls: Sequence[KernelCall], writes: range) -> list[_Piece] | None:
+def _patch(calls: Sequence[KernelCall], writes: range) -> list[LayerPiece] | None:
     """Works back from some bytes of the last result to the piece of each call that they need."""
     needs, pieces = {calls[-1].output: writes}, []
     for call in reversed(calls):
-        if call.output not in needs or not (piece := _piece(call, needs[call.output])):
+        if call.output not in needs or not (piece := piece_of(call, needs[call.output])):
             return None
         for source in call.inputs:
             known = needs.get(source, piece.reads)
@@ -158,7 +158,7 @@ def in_patches(program: LoopProgram, plan: PatchPlan, chip: Chip) -> LoopProgram
             node = replace(node, place=f"{node.place}, patch {number}".removeprefix(", "))
             made = call_of(node, tuple(x for x, _ in sources), output, chip, [])
             offsets = (*(reads.start - x for _, x in sources), writes.start - start)
-            steps.append(replace(made, offsets=offsets))
+            steps.append(replace(made, offsets=tuple(Linear({}, x) for x in offsets)))
     at = program.steps.index(plan.calls[0])
     return replace(
         program, steps=program.steps[:at] + steps + program.steps[at + len(plan.calls) :]

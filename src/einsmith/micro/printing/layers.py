@@ -9,7 +9,7 @@ from einsmith.export.code import Code, listed
 from einsmith.ir.dtypes import Array
 from einsmith.micro.printing.unit import CTable, TranslationUnit, table_key
 from einsmith.micro.program.steps import KernelCall
-from einsmith.micro.program.values import FlatArray
+from einsmith.micro.program.values import FlatArray, Linear
 
 
 def _shape(shape: tuple[int, ...]) -> str:
@@ -53,16 +53,17 @@ class KernelPrinter:
             self.routines.append(self.unit.render(f"layers/{template}.c", name=name, **facts))
         return name
 
-    def address(self, buffer: FlatArray, offset: int) -> str:
+    def address(self, buffer: FlatArray, offset: Linear) -> str:
         start = self.unit.name_of(buffer) if buffer.is_port else self.unit.address(buffer)
-        return f"{start} + {offset}" if offset else start
+        terms = [f"{step} * {self.unit.name_of(x)}" for x, step in offset.terms.items()]
+        return " + ".join([start, *terms, *[str(offset.offset)] * bool(offset.offset)])
 
     def _printed(self, at: int, call: KernelCall) -> tuple[str, list[str]]:
         """Prints a call's function and tables, and returns its name and arguments."""
         node, kernel, stem = call.node, call.kernel, call.node.name.lower()
         suffixes = {1: [""], 2: ["_a", "_b"]}.get(len(call.inputs))
         sources = [f"in{x}" for x in suffixes or range(len(call.inputs))]
-        *offsets, start = call.offsets or [0] * (1 + len(sources))
+        *offsets, start = call.offsets or [Linear()] * (1 + len(sources))
         parts = zip(sources, call.inputs, offsets, strict=True)
         given = {f"const int{y.bits}_t *{x}": self.address(y, z) for x, y, z in parts}
         given[f"int{call.output.bits}_t *out"] = self.address(call.output, start)

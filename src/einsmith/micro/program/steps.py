@@ -75,7 +75,7 @@ class KernelCall:
     output: FlatArray
     scratch: FlatArray | None = None
     # If it takes only parts of its inputs and its output, they start so many elements in.
-    offsets: tuple[int, ...] = ()
+    offsets: tuple[Linear, ...] = ()
 
     @property
     def place(self) -> str:
