@@ -7,6 +7,7 @@ import pytest
 from firmware import hostile_inputs, levels_of, on_chip, on_host
 
 import einsmith as es
+from einsmith.micro.trees import compiling
 
 skl2onnx = pytest.importorskip("skl2onnx")
 pytest.importorskip("onnxruntime")
@@ -126,6 +127,45 @@ def test_a_limit_on_flash_puts_the_trees_in_tables(name, steps, tmp_path):
     )
     np.testing.assert_array_equal(model(x), usual(x))
     check_c(model, tmp_path, x, "cortex-m4")
+
+
+GAPPED = {
+    "histograms": (1, lambda: [ensemble.HistGradientBoostingClassifier(max_iter=6)]),
+    "wide": (1e6, lambda: [ensemble.HistGradientBoostingClassifier(max_iter=6)]),
+    "imputer": (1, lambda: [SimpleImputer(), scalers.StandardScaler(), Forest(5)]),
+    "tree": (1, lambda: [SimpleImputer(), tree.DecisionTreeClassifier()]),
+}
+
+
+@pytest.mark.parametrize(("unit", "steps"), cases(("histograms",), GAPPED))
+def test_missing_values_go_where_the_model_sends_them(unit, steps, monkeypatch, tmp_path):
+    (x, y), rng = data("breast_cancer"), np.random.default_rng(0)
+    x[:, 23] *= unit
+    x[rng.random(x.shape) < 0.15] = np.nan
+    x[(y == 0) & (rng.random(len(y)) < 0.6), 1] = np.nan  # Here a gap itself tells the class.
+    path, fitted = exported(tmp_path, x, y, *steps())
+    lines = (",".join(map(str, row)).replace("nan", "") for row in np.c_[y, x])
+    (rows := tmp_path / "rows.csv").write_text("\n".join(lines))
+    for most_branches in 10**6, 0:
+        monkeypatch.setattr(compiling, "_MOST_BRANCHES", most_branches)
+        model = es.quantize(path, calibrate=rows)
+        assert np.mean(model(x) == fitted.predict(np.float32(x))) > 0.995
+        inputs = levels_of(model, np.nan_to_num(x))
+        inputs[np.isnan(x)] = np.iinfo(inputs.dtype).min
+        model.export(tmp_path)
+        found = on_host(model, tmp_path, inputs, flags=[])
+        np.testing.assert_array_equal(found, in_runtime(path, x))
+        np.testing.assert_array_equal(found, model.run(inputs))
+    with pytest.raises(ValueError, match="row 1 has no label"):
+        es.quantize(path, calibrate=np.c_[y * np.nan, x], label=1)
+
+
+def test_missing_values_are_refused_where_the_file_has_lost_their_way(tmp_path):
+    x, y = data("iris")
+    x[4, 2] = np.nan
+    path, _ = exported(tmp_path, x, y, tree.DecisionTreeClassifier())
+    with pytest.raises(ValueError, match=r"row 5 lacks input 3, .* SimpleImputer"):
+        es.quantize(path, calibrate=x)
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ class Build:
 
         The rows run in turn, from the state in `memory` or else the initial one.
         """
-        safe = np.clip(inputs, np.int64(-(2**62)), np.int64(2**62))  # A float may round past int64.
+        safe = np.minimum(inputs, np.int64(2**62))  # A float may round past int64.
         machine = Interpreter(np.int64, functions=self._functions)
         return run_in_turn(machine, self.program, safe, memory)
 

@@ -115,7 +115,7 @@ class QuantizedModel:
         elif self._columns and len(header) == size:
             in_order = ColumnChoice([*range(size)], [], tuple(header))
             check_order(in_order, self._columns, "the input", [])
-        values = as_numbers(rows, "the input")
+        values = as_numbers(rows, "the input", self._build.program.inputs[0].may_be_missing)
         if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
             raise ValueError(f"{taker} takes rows of {size} inputs, not the shape {values.shape}")
         return values.reshape(-1, size)

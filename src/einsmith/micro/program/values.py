@@ -65,6 +65,7 @@ class FlatArray:
     scale: float = 1.0
     zero_point: int = 0
     shape: tuple[int, ...] = ()  # An input or an output has it, for the header.
+    may_be_missing: bool = False  # If so, the least value of its type stands for NaN.
 
     @property
     def head(self) -> "FlatArray":
@@ -93,7 +94,10 @@ def split_rows(rows: Array, buffers: Iterable[FlatArray]) -> dict[FlatArray, Arr
 
 def to_integers(values: Array, buffer: FlatArray) -> Array:
     levels = np.rint(np.nan_to_num(values) / buffer.scale) + buffer.zero_point
-    return np.asarray(np.clip(levels, *buffer.bounds).clip(-(2**62), 2**62), np.int64)
+    integers = np.asarray(np.clip(levels, *buffer.bounds).clip(-(2**62), 2**62), np.int64)
+    if buffer.may_be_missing:
+        integers[np.isnan(values)] = signed_range(buffer.bits)[0]
+    return integers
 
 
 def to_reals(integers: Array, buffer: FlatArray) -> Array:

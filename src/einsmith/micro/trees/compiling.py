@@ -41,7 +41,8 @@ class ForestBuild(Build):
         first = FlatArray("input", model.input.size, "input", bits=given.bits)
         first.scale, first.zero_point = 1 / given.levels_in_one, given.zero_point
         last = FlatArray("output", len(forest.base), "output", bits=32)
-        first.bounds, last.bounds = signed_range(given.bits), signed_range(32)
+        first.bounds, last.bounds = given.bounds, signed_range(32)
+        first.may_be_missing = given.may_be_missing
         if forest.labels:
             last.size, last.is_whole, last.bounds = (
                 1,
@@ -67,9 +68,18 @@ def tree_datasets(
     sizes = model.input.size, 1 if forest.labels else len(forest.base)
     count, names = (len(classes.labels), classes.names) if classes else (0, ())
     predict = replace(forest, labels=classes.labels) if classes else forest
-    wanted = DataRequirements(*sizes, count, names, labels, predict)
+    wanted = DataRequirements(*sizes, count, names, labels, predict, allows_missing=True)
     first = read_dataset(calibrate, "calibrate", wanted, notes)
-    return [first] if test is None else [first, read_dataset(test, "test", wanted, notes, first)]
+    others = [] if test is None else [read_dataset(test, "test", wanted, notes, first)]
+    for data in first, *others:
+        if len(gaps := np.argwhere(np.isnan(data.inputs[:, model.required]))):
+            row, at = gaps[0]
+            raise ValueError(
+                f"{data.source}: row {row + 1} lacks input {model.required[at] + 1}, and the "
+                "model's file does not say where missing values go; train it after a "
+                "SimpleImputer, or use histogram boosting"
+            )
+    return [first, *others]
 
 
 def compile_trees(
@@ -94,7 +104,9 @@ def compile_trees(
         is_fine = x.is_fine and (limits.loss != 0 or x.bits > 16)
         return bool(x.is_exact or is_fine or limits.loss or x.bits == 64)
 
-    formats = filter(serves, (input_format(forest, rows, x) for x in (*_WIDTHS, 64) if x >= least))
+    has_gaps = any(np.isnan(x.inputs).any() for x in datasets)
+    input_widths = (x for x in (*_WIDTHS, 64) if x >= least)
+    formats = filter(serves, (input_format(forest, rows, x, has_gaps) for x in input_widths))
     aim = limits.loss if limits.loss is not None else 0 if forest.labels else _NEGLIGIBLE_ERROR
     widths = [(x, y) for x in formats for y in _WIDTHS if y >= least and (y > 8 or limits.loss)]
     for given, leaf_bits in sorted(widths, key=lambda x: (max(x[0].bits, x[1]), x[1])):
@@ -105,6 +117,10 @@ def compile_trees(
         raise ValueError(f"{limits.name_for(excess)} cannot be met at any width: {excess}")
     if given.bits > least:
         notes.append(f"widened to {given.bits} bits for the input, so that rows keep their leaves")
+    if has_gaps:
+        notes.append(
+            f"the rows have gaps; give a missing value as {options.name.upper()}_INPUT_MISSING"
+        )
     if limits.broken_by(build):
         tables = ForestBuild(model, given, leaf_bits, options, small=True)
         build = min(build, tables, key=lambda x: x.flash.bytes)

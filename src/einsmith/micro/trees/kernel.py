@@ -61,7 +61,11 @@ def _branches(tree: DecisionTree, results: list[int]) -> str:
     def add(at: int) -> None:
         while at >= 0:
             side = min((0, 1), key=lambda x: sizes[y] if (y := children[at][x]) >= 0 else 0)
-            test = f"if (x[{tree.columns[at]}] {('<=', '>')[side]} {tree.thresholds[at]})"
+            value = f"x[{tree.columns[at]}]"
+            test = f"{value} {('<=', '>')[side]} {tree.thresholds[at]}"
+            if tree.is_missing_above[at]:
+                test += f" {('&& !', '|| ')[side]}IS_MISSING({value})"
+            test = f"if ({test})"
             nested, at = children[at][side], children[at][1 - side]
             if nested < 0:
                 code.add(f"{test} return {results[~nested]};")
@@ -118,12 +122,14 @@ def _as_tables(forest: Forest, sums: slice) -> tuple[dict[str, Any], dict[str, A
         numbers = {~at: ~entries.start_of(leaf[sums]) for at, leaf in enumerate(weights)}
         for at in reversed(range(len(tree.columns))):
             children = (numbers[child] for child in tree.children[at])
-            split = (tree.columns[at], tree.thresholds[at], *children)
+            split = (tree.columns[at], tree.thresholds[at], *children, tree.is_missing_above[at])
             numbers[at] = splits.setdefault(split, len(splits))
         roots.append(numbers[0])
     table = np.array(list(splits))
     tables = {"roots": roots, "columns": table[:, 0], "thresholds": table[:, 1]}
-    tables["children"] = table[:, 2:]
+    tables["children"] = table[:, 2:4]
+    if table[:, 4].any():
+        tables["is_missing_above"] = table[:, 4]
     narrow = {name: _narrow(x) for name, x in tables.items()}
     return {}, narrow | entries.tables(len(forest.base[sums]))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.program.values import signed_range
+from einsmith.micro.program.values import Bounds, signed_range
 from einsmith.models.graph.forests import DecisionTree, Forest, WeightedTree
 
 # Data is often written to a few decimal places, or is a count over a power of two or over 255.
@@ -26,10 +26,17 @@ class InputFormat(NamedTuple):
     zero_point: int
     is_exact: bool  # If so, every calibration row lies on the levels.
     is_fine: bool  # If so, few rows lie within a step of a threshold.
+    may_be_missing: bool  # If so, the type's least value stands for NaN.
+
+    @property
+    def bounds(self) -> Bounds:
+        """Returns the levels that stand for numbers."""
+        low, high = signed_range(self.bits)
+        return low + self.may_be_missing, high
 
     def thresholds(self, reals: Array) -> Array:
         """Returns the greatest level at or under each real, or one beyond the type's range."""
-        low, high = signed_range(self.bits)
+        low, high = self.bounds
         steps = np.rint(np.clip(reals * self.levels_in_one, -(2.0**60), 2.0**60))
         steps -= steps / self.levels_in_one > reals
         return np.asarray(np.clip(steps + self.zero_point, low - 1, high), np.int64)
@@ -37,23 +44,25 @@ class InputFormat(NamedTuple):
 
 def _denominator(values: Array) -> int | None:
     """Returns the least usual denominator over which all the values are whole, if there is one."""
-    for denominator in _DENOMINATORS if len(values) >= _ROWS_FOR_A_GRID else ():
+    for denominator in _DENOMINATORS:
         steps = values * denominator
         if (abs(steps - np.rint(steps)) <= np.minimum(2e-7 * abs(steps), 0.01)).all():
             return denominator
     return None
 
 
-def input_format(forest: Forest, rows: Array, bits: int) -> InputFormat:
+def input_format(forest: Forest, rows: Array, bits: int, may_be_missing: bool) -> InputFormat:
     """Chooses levels that span the thresholds, and the rows of the columns that the trees read."""
     columns = np.concatenate([x.tree.columns for x in forest.trees])
     thresholds = np.concatenate([x.tree.thresholds for x in forest.trees])
     used, is_real = np.unique(columns), abs(thresholds) < 1e38
     values, columns, thresholds = rows[:, used], columns[is_real], thresholds[is_real]
-    seen = np.concatenate([values.ravel(), thresholds, [0] * (not values.size)])
-    low, high, room = seen.min(), seen.max(), 2.0 ** min(bits, _DOUBLE_BITS) - 1
+    values = values[~np.isnan(values)]
+    seen = np.concatenate([values, thresholds, [0] * (not values.size)])
+    low, high = seen.min(), seen.max()
+    room = 2.0 ** min(bits, _DOUBLE_BITS) - 1 - 2 * may_be_missing
     farthest = 2.0**31 if bits < 64 else room  # A zero point fits 32 bits, and 64 need none.
-    grid = _denominator(values)
+    grid = _denominator(values) if len(rows) >= _ROWS_FOR_A_GRID else None
     is_exact = (
         grid is not None and (high - low) * grid <= room and max(-low, high) * grid < farthest / 2
     )
@@ -63,31 +72,35 @@ def input_format(forest: Forest, rows: Array, bits: int) -> InputFormat:
         levels *= 2.0 ** max(math.floor(math.log2((room - 2) / span)), 0 if is_exact else -999)
     least, most = (round(x * levels) for x in (low, high))
     bottom, top = signed_range(bits)
-    zero_point = 0 if bottom <= least and most <= top else -((least + most + 1) // 2)
-    spreads = [np.append(rows[:, x], thresholds[columns == x]).std() for x in used]
+    zero_point = (
+        0 if bottom + may_be_missing <= least and most <= top else -((least + most + 1) // 2)
+    )
+    spreads = [np.nanstd(np.append(rows[:, x], thresholds[columns == x])) for x in used]
     is_fine = min(spreads, default=np.inf) * levels >= _STEPS_IN_A_SPREAD
-    return InputFormat(bits, levels, zero_point, bool(is_exact), bool(is_fine))
+    return InputFormat(bits, levels, zero_point, bool(is_exact), bool(is_fine), may_be_missing)
 
 
 def _pruned(tree: DecisionTree, weights: Array, given: InputFormat) -> WeightedTree:
     """Rounds the thresholds. A split goes if all levels pass one way, or if its sides are alike."""
     distinct, leaves = np.unique(weights, axis=0, return_inverse=True)
-    (low, high), thresholds = signed_range(given.bits), given.thresholds(tree.thresholds).tolist()
+    (low, high), thresholds = signed_range(given.bits), given.thresholds(tree.thresholds)
+    # A missing value is the least level, so it needs a test of its own only to go above.
+    is_above = tree.is_missing_above & given.may_be_missing
     becomes = {~at: ~leaf for at, leaf in enumerate(leaves.ravel().tolist())}
-    kept: dict[tuple[int, int, int, int], int] = {}
-    splits = list(
-        enumerate(zip(tree.columns.tolist(), thresholds, tree.children.tolist(), strict=True))
-    )
-    for at, (column, threshold, children) in reversed(splits):
+    kept: dict[tuple[int, ...], int] = {}
+    splits = np.column_stack([tree.columns, thresholds, is_above, tree.children]).tolist()
+    for at, (column, threshold, above, *children) in reversed([*enumerate(splits)]):
         first, second = (becomes[x] for x in children)
-        if first == second or not low <= threshold < high:
-            becomes[at] = second if threshold < low else first
+        if above and threshold == high:  # It parts the missing value from all the numbers.
+            first, second, threshold, above = second, first, low, 0
+        if first == second or not low + above <= threshold < high:
+            becomes[at] = second if threshold < low + above else first
         else:
-            becomes[at] = kept.setdefault((column, threshold, first, second), len(kept))
+            becomes[at] = kept.setdefault((column, threshold, above, first, second), len(kept))
     root = becomes[0 if splits else ~0]
-    table = np.array(list(kept)[: max(root + 1, 0)][::-1], np.int64).reshape(-1, 4)
-    children = np.where(table[:, 2:] < 0, table[:, 2:], root - table[:, 2:])
-    rounded = DecisionTree(table[:, 0], table[:, 1], children)
+    table = np.array(list(kept)[: max(root + 1, 0)][::-1], np.int64).reshape(-1, 5)
+    children = np.where(table[:, 3:] < 0, table[:, 3:], root - table[:, 3:])
+    rounded = DecisionTree(table[:, 0], table[:, 1], children, table[:, 2] > 0)
     return WeightedTree(rounded, distinct if root >= 0 else distinct[[~root]])
 
 
@@ -130,4 +143,5 @@ def rounded(forest: Forest, given: InputFormat, bits: int) -> tuple[Forest, floa
     pruned = [_pruned(x.tree, y, given) for x, y in zip(trees, levels, strict=True)]
     bases += sum(x.weights[0] for x in pruned if not len(x.tree.columns))
     kept = [x for x in pruned if len(x.tree.columns)]
-    return Forest(kept, bases, forest.labels), unit, -round(offset / unit)
+    missing = given.bounds[0] - 1 if given.may_be_missing else None
+    return Forest(kept, bases, forest.labels, missing=missing), unit, -round(offset / unit)

@@ -33,6 +33,7 @@ class DataRequirements(NamedTuple):
     class_names: Sequence[str] = ()
     labels: Sequence[str] = ()  # The user names these columns as the answers.
     predict: Callable[[Array], Array] | None = None
+    allows_missing: bool = False  # If so, an input may be NaN.
 
 
 class ColumnChoice(NamedTuple):

@@ -50,9 +50,11 @@ def read_dataset(
     """
     source, earlier, answers = role, like and like.columns, None
     if isinstance(given, str | os.PathLike):
-        source, table = str(given), read_table(Path(given), wanted.class_names, allows_text=True)
+        source = str(given)
+        table = read_table(Path(given), wanted.class_names, True, wanted.allows_missing)
     elif isinstance(given, tuple) and len(given) == 2:
-        table, answers = _as_table(given[0], role), _answers(given[1], role, wanted.class_names)
+        table = _as_table(given[0], role, (), wanted.allows_missing)
+        answers = _answers(given[1], role, wanted.class_names)
         rows, features = table.values.shape
         fits = answers.shape[:1] == (rows,) and answers.size in (rows, rows * wanted.outputs)
         if features != wanted.features or not fits:
@@ -62,13 +64,15 @@ def read_dataset(
             )
         answers = answers.reshape(rows, -1)
     else:
-        table = _as_table(given, role, wanted.class_names)
+        table = _as_table(given, role, wanted.class_names, wanted.allows_missing)
     chooser = ColumnChooser(table, source, wanted, earlier, notes)
     columns = chooser.columns() if answers is None else chooser.inputs_alone()
     if earlier:
         check_order(columns, earlier, source, notes)
     if columns.answers:
         answers = table.values[:, columns.answers]
+        if (is_missing := np.isnan(answers).any(axis=1)).any():
+            raise ValueError(f"{source}: row {is_missing.argmax() + 1} has no label")
     return Dataset(source, table.values.take(columns.inputs, axis=1), answers, columns)
 
 
@@ -82,10 +86,10 @@ def _answers(given: Any, role: str, classes: Sequence[str]) -> Array:
         raise ValueError(f"{role}: {error!s:.40} is not one of the model's classes") from None
 
 
-def _as_table(given: Any, role: str, classes: Sequence[str] = ()) -> Table:
+def _as_table(given: Any, role: str, classes: Sequence[str], allows_missing: bool) -> Table:
     if hasattr(given, "columns") and len(given) and len(given.columns):
-        return frame_table(given, role, classes)
-    values = np.atleast_2d(as_numbers(given, role))
+        return frame_table(given, role, classes, allows_missing)
+    values = np.atleast_2d(as_numbers(given, role, allows_missing))
     if not values.size:
         raise ValueError(f"{role} holds no rows")
     return Table(values.reshape(len(values), -1))

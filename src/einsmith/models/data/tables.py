@@ -34,6 +34,7 @@ class Table(NamedTuple):
 class _TextRow(NamedTuple):
     line: int
     text: str  # It has a line for each cell, as a string for each would take far more memory.
+    empty_ends: int = 0  # So many empty cells followed the last one that holds anything.
 
     @property
     def cells(self) -> list[str]:
@@ -54,7 +55,11 @@ class _TextRow(NamedTuple):
         return is_title or not (has_numbers and self.is_mostly_numbers)
 
 
-def as_numbers(given: Any, source: object) -> Array:
+def _is_usable(values: Array, allows_missing: bool) -> Array:
+    return np.asarray(~(abs(values) > MAX_MAGNITUDE) & (allows_missing | ~np.isnan(values)))
+
+
+def as_numbers(given: Any, source: object, allows_missing: bool = False) -> Array:
     try:
         array = np.asarray(given)
     except ValueError:
@@ -64,18 +69,18 @@ def as_numbers(given: Any, source: object) -> Array:
     if array.size > MAX_NUMBERS:
         raise ValueError(f"{source} has over {MAX_NUMBERS:,} numbers, which is the limit")
     values = np.array(array, np.float64)
-    if not (is_usable := abs(values) <= MAX_MAGNITUDE).all():
+    if not (is_usable := _is_usable(values, allows_missing)).all():
         at = tuple(map(int, np.argwhere(~is_usable)[0]))
         limit = f"numbers must lie within {MAX_MAGNITUDE:g} of zero"
         raise ValueError(f"{source} holds {values[at]} at {list(at)}; {limit}")
     return values
 
 
-def frame_table(frame: Any, source: str, classes: Sequence[str]) -> Table:
+def frame_table(frame: Any, source: str, classes: Sequence[str], allows_missing: bool) -> Table:
     """Reads a data frame's columns of text as it would those of a file."""
     header, cells = tuple(map(str, frame.columns)), np.asarray(frame)
     if cells.dtype.kind in "biuf":
-        return Table(as_numbers(cells, source), header)
+        return Table(as_numbers(cells, source, allows_missing), header)
     values, class_column, text_columns = np.zeros(cells.shape), None, {}
     fold = _folding(classes)
     positions = {fold(x): position for position, x in enumerate(classes)}
@@ -102,26 +107,28 @@ def frame_table(frame: Any, source: str, classes: Sequence[str]) -> Table:
             text_columns[at] = refusal(at, is_number, "is not a number")
             if any(x and x[0].lower() != "nan" for x in is_number):
                 raise text_columns[at]
-    return Table(as_numbers(values, source), header, class_column, text_columns)
+    return Table(as_numbers(values, source, allows_missing), header, class_column, text_columns)
 
 
-def read_array(path: Path) -> Array:
+def read_array(path: Path, allows_missing: bool = False) -> Array:
     try:
         mapped = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except Exception as error:  # A damaged header fails in many ways.
         raise ValueError(f"{path} is not a whole .npy file of numbers ({error})") from None
-    return as_numbers(mapped, path)
+    return as_numbers(mapped, path, allows_missing)
 
 
-def read_table(path: Path, classes: Sequence[str] = (), allows_text: bool = False) -> Table:
+def read_table(
+    path: Path, classes: Sequence[str] = (), allows_text: bool = False, allows_missing: bool = False
+) -> Table:
     """Reads a file of numbers. A column of the names of `classes` is read as their positions."""
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"cannot read {path}: save its rows as .npy, .csv or .tsv")
     if path.suffix.lower() != ".npy":
-        return _parsed(path, read_text(path, MAX_CHARACTERS), classes, allows_text)
-    values = np.atleast_2d(read_array(path))
+        return _parsed(path, read_text(path, MAX_CHARACTERS), classes, allows_text, allows_missing)
+    values = np.atleast_2d(read_array(path, allows_missing))
     if not values.size:
         raise ValueError(f"{path} holds no numbers")
     return Table(values.reshape(len(values), -1))
@@ -133,11 +140,27 @@ def _rows(path: Path, text: str) -> list[_TextRow]:
     lines = ["" if x.startswith("#") and not re.search("[\t;,|]", x) else x for x in lines]
     separator = guess_separator([x for x in lines if re.search(r"\d", x)][-20:])
     rows = split_rows(path, lines, separator)
-    return [_TextRow(line, "\n".join(cells).rstrip()) for line, cells in rows]
+    joined = ((line, "\n".join(cells)) for line, cells in rows)
+    return [_TextRow(line, kept := x.rstrip(), x.count("\n", len(kept))) for line, x in joined]
 
 
-def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) -> Table:
+def _with_empty_ends(rows: list[_TextRow]) -> list[_TextRow]:
+    """Gives back to rows of numbers their last cells, where other rows fill those columns."""
+    width = max((row.width for row in rows if row.is_mostly_numbers), default=0)
+    return [
+        _TextRow(row.line, row.text + "\nnan" * min(row.empty_ends, width - row.width))
+        if row.empty_ends and row.is_mostly_numbers
+        else row
+        for row in rows
+    ]
+
+
+def _parsed(
+    path: Path, text: str, classes: Sequence[str], allows_text: bool, allows_missing: bool
+) -> Table:
     rows = _rows(path, text)
+    if allows_missing:
+        rows = _with_empty_ends(rows)
     if not (widths := [row.width for row in rows[-20:] if row.is_mostly_numbers]):
         raise ValueError(f"{path} holds no rows of numbers")
     # Above the numbers there may be titles, and then a header, whose names may be numbers too.
@@ -163,7 +186,8 @@ def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) ->
             raise ValueError(f"{path}, line {row.line}: {counts}")
     column = _number_classes(path, body, margin, classes)
     text_columns = _blank_text(path, body, margin) if allows_text and header else {}
-    return Table(_numbers(path, body, margin), tuple(header[margin:]), column, text_columns)
+    values = _numbers(path, body, margin, allows_missing)
+    return Table(values, tuple(header[margin:]), column, text_columns)
 
 
 def _names_among(headings: list[_TextRow]) -> list[str]:
@@ -237,11 +261,12 @@ def _counts_up(cells: list[str]) -> bool:
     return len(numbered) > (1 if is_named else 3) and numbered in counts
 
 
-def _numbers(path: Path, rows: list[_TextRow], margin: int) -> Array:
+def _numbers(path: Path, rows: list[_TextRow], margin: int, allows_missing: bool) -> Array:
     width = rows[0].width - margin
 
     def cells() -> Iterator[str]:
-        return chain.from_iterable(row.cells[margin:] for row in rows)
+        given = chain.from_iterable(row.cells[margin:] for row in rows)
+        return ("nan" if x in _MISSING or not x else x for x in given) if allows_missing else given
 
     def refusal(at: int, cause: str) -> ValueError:
         return _refusal(path, rows[at // width], at % width + margin, cause)
@@ -258,6 +283,6 @@ def _numbers(path: Path, rows: list[_TextRow], margin: int) -> Array:
     except ValueError:
         at = next(at for at, cell in enumerate(cells()) if not _NUMBER.fullmatch(cell))
         raise refusal(at, "is not a number") from None
-    if not (is_usable := abs(values) <= MAX_MAGNITUDE).all():
+    if not (is_usable := _is_usable(values, allows_missing)).all():
         raise refusal(int(is_usable.argmin()), f"is not a number within {MAX_MAGNITUDE:g} of zero")
     return values.reshape(len(rows), width)

@@ -16,18 +16,22 @@ class DecisionTree:
     """A decision tree. Its root is split 0 or, if it has no splits, leaf 0.
 
     An input goes to a split's first child if that column is at most the threshold. A child is a
-    later split, or `~n` for leaf n.
+    later split, or `~n` for leaf n. A missing value is a NaN, or among integers is `missing`.
     """
 
     columns: Array
     thresholds: Array
     children: Array
+    is_missing_above: Array  # Where this is set, a missing value goes to the second child.
 
-    def leaves_of(self, rows: Array) -> Array:
+    def leaves_of(self, rows: Array, missing: int | None) -> Array:
         at = np.full(len(rows), 0 if len(self.columns) else ~0)
         while len(active := np.flatnonzero(at >= 0)):
             splits = at[active]
-            is_above = rows[active, self.columns[splits]] > self.thresholds[splits]
+            values = rows[active, self.columns[splits]]
+            is_missing = np.isnan(values) if missing is None else values == missing
+            is_above = values > self.thresholds[splits]
+            is_above[is_missing] = self.is_missing_above[splits[is_missing]]
             at[active] = self.children[splits, is_above.astype(int)]
         return ~at
 
@@ -48,6 +52,7 @@ class Forest:
     base: Array
     labels: tuple[int, ...] = ()
     in_tables: bool = False  # Its C is then a loop over tables, which is smaller than branches.
+    missing: int | None = None  # On integers, this level stands for a missing value.
 
     @property
     def splits(self) -> int:
@@ -56,7 +61,7 @@ class Forest:
     def __call__(self, rows: Array) -> Array:
         sums = np.tile(self.base, (len(rows), 1))
         for tree, weights in self.trees:
-            sums += weights[tree.leaves_of(rows)]
+            sums += weights[tree.leaves_of(rows, self.missing)]
         if not self.labels:
             return sums
         # Votes that tie must not be parted by the rounding of their float32 weights.

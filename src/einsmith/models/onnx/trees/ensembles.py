@@ -65,8 +65,8 @@ def numbers_in(call: OnnxCall, name: str, default: Sequence[float] = ()) -> Arra
     return np.array(given, float).ravel()
 
 
-def _splits(call: OnnxCall, features: Sequence[Feature]) -> tuple[Array, Array, Array]:
-    """Returns each node's column and threshold on the input, and its children's ids in order."""
+def _splits(call: OnnxCall, features: Sequence[Feature]) -> DecisionTree:
+    """Returns all the nodes as splits of the input. Their children are the file's ids."""
     modes, read = call.attribute("nodes_modes"), call.attribute("nodes_featureids")
     values = numbers_in(call, "nodes_values")
     children = np.column_stack([call.attribute(f"nodes_{x}nodeids") for x in ("true", "false")])
@@ -76,6 +76,8 @@ def _splits(call: OnnxCall, features: Sequence[Feature]) -> tuple[Array, Array, 
     for at, (mode, feature, _, _) in enumerate(zip(modes, read, values, children, strict=True)):
         groups[mode, feature].append(at)
     columns, thresholds = np.zeros(len(modes), int), np.zeros(len(modes))
+    missing_passes = np.resize(call.attribute("nodes_missing_value_tracks_true", 0), len(modes)) > 0
+    is_missing_above = np.zeros(len(modes), bool)
     for (mode, feature), group in groups.items():
         if mode == _LEAF:
             continue
@@ -86,11 +88,14 @@ def _splits(call: OnnxCall, features: Sequence[Feature]) -> tuple[Array, Array, 
         columns[group] = features[feature].column
         thresholds[group], is_in_order = _on_the_input(features[feature], mode, values[group])
         children[group] = np.where(is_in_order[:, None], children[group], children[group, ::-1])
-    return columns, thresholds, children
+        if not np.isnan(imputed := features[feature].of(np.full(len(group), np.nan))).any():
+            missing_passes[group] = _TESTS[mode](imputed, values[group])
+        is_missing_above[group] = missing_passes[group] != is_in_order
+    return DecisionTree(columns, thresholds, children, is_missing_above)
 
 
 def read_trees(call: OnnxCall, features: Sequence[Feature], sums: int) -> list[WeightedTree]:
-    columns, thresholds, children = _splits(call, features)
+    nodes = _splits(call, features)
     modes, owners = call.attribute("nodes_modes"), call.attribute("nodes_treeids")
     places = {
         x: at for at, x in enumerate(zip(owners, call.attribute("nodes_nodeids"), strict=True))
@@ -98,7 +103,7 @@ def read_trees(call: OnnxCall, features: Sequence[Feature], sums: int) -> list[W
     prefix = "class" if "Classifier" in call.kind else "target"
     weighted = zip(*(call.attribute(f"{prefix}_{x}ids") for x in ("tree", "node")), strict=True)
     weights, targets = np.zeros((len(modes), sums)), call.attribute(f"{prefix}_ids")
-    roots, pairs = {tree: at for (tree, _), at in reversed(places.items())}, children.tolist()
+    roots, pairs = {tree: at for (tree, _), at in reversed(places.items())}, nodes.children.tolist()
     trees = []
     try:
         rows = [places[x] for x in weighted]
@@ -111,7 +116,10 @@ def read_trees(call: OnnxCall, features: Sequence[Feature], sums: int) -> list[W
                     links.append(~len(leaves) if modes[child] == _LEAF else len(splits))
                     (leaves if modes[child] == _LEAF else splits).append(child)
             shape = DecisionTree(
-                columns[splits], thresholds[splits], np.array(links, int).reshape(-1, 2)
+                nodes.columns[splits],
+                nodes.thresholds[splits],
+                np.array(links, int).reshape(-1, 2),
+                nodes.is_missing_above[splits],
             )
             trees.append(WeightedTree(shape, weights[leaves]))
     except KeyError as error:

@@ -37,6 +37,7 @@ class TreeModel(NamedTuple):
     input: Tensor
     forest: Forest
     classes: Classes | None
+    required: list[int]  # The file does not say what to do if one of these columns is missing.
 
 
 class Features(NamedTuple):
@@ -91,6 +92,10 @@ def _runner(call: OnnxCall) -> Callable[[Sequence[Any]], Array]:
     return run
 
 
+def _imputed(values: Array, stand_in: Any) -> Array:
+    return np.where(np.isnan(values), stand_in, values)
+
+
 def _prepared(call: OnnxCall, given: list[Features], to: np.dtype[Any]) -> Features:
     """Follows an operator that comes before the trees."""
     kind, features = call.proto.op_type, [x for part in given for x in part.each]
@@ -107,10 +112,10 @@ def _prepared(call: OnnxCall, given: list[Features], to: np.dtype[Any]) -> Featu
         steps += [(np.minimum, known(call, 2, "max", np.inf))]
     elif kind in _STEPS and len(call.inputs) == 2 and len(given) == 1:
         steps = [(_STEPS[kind], known(call, 1))]
-    elif (kind == "Cast" and to.kind == "f") or (
-        kind == "Imputer" and np.isnan(call.attribute("replaced_value_float", 0))
-    ):
-        steps = []  # An integer is never missing.
+    elif kind == "Imputer" and np.isnan(call.attribute("replaced_value_float", 0)):
+        steps = [(_imputed, numbers_in(call, "imputed_value_floats").astype(np.float32))]
+    elif kind == "Cast" and to.kind == "f":
+        steps = []
     else:
         raise ValueError("before trees, a model may only choose and scale its features")
     for function, operand in steps:
@@ -211,6 +216,7 @@ class TreeReader(RunnableReader):
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
         super().__init__(model, folder)
         self._meanings: dict[Tensor, Value] = {}
+        self._required: set[int] = set()
 
     def read_trees(self, wants_scores: bool, notes: list[str]) -> TreeModel:
         whole = self.read()
@@ -230,7 +236,7 @@ class TreeReader(RunnableReader):
             notes.append("the scores are the trees' sums, before the model's softmax or sigmoid")
         trees = [WeightedTree(*x) for x in sums.tables.items()]
         forest = Forest(trees, sums.base, found.labels if found and not wants_scores else ())
-        return TreeModel(whole.inputs[0], forest, found)
+        return TreeModel(whole.inputs[0], forest, found, sorted(self._required))
 
     def _input(self, info: onnx.ValueInfoProto) -> OnnxValue:
         value, dtype = super()._input(info), dtype_of(info.type.tensor_type.elem_type)
@@ -249,6 +255,10 @@ class TreeReader(RunnableReader):
         with np.errstate(all="ignore"):
             if given and len(features) == len(given) and call.proto.op_type in ENSEMBLES:
                 results = _ensemble(call, features[0])
+                # skl2onnx keeps the way of a missing value only for histogram boosting.
+                if not any(call.attribute("nodes_missing_value_tracks_true", ())):
+                    raw = (x for x in features[0].each if np.isnan(x.of(np.array(np.nan))))
+                    self._required.update(x.column for x in raw)
             elif given and len(features) == len(given):
                 results = [_prepared(call, features, outputs[0].tensor.dtype)]
             else:
