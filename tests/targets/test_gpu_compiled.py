@@ -56,7 +56,7 @@ def parameters():
             for fixes_shape in (False, True):
                 yield pytest.param(target, dtype, fixes_shape, None, marks=pytest.mark.slow)
     yield "cuda:sm_90", "float16", True, SAMPLE
-    yield "cuda:sm_90", "tf32", False, ["tccg12"]
+    yield "cuda:sm_90", "tf32", False, ["tccg12", "tccg21"]
     yield "cuda:sm_75", "bfloat16", False, SAMPLE[:3]
     for target in ("cuda:sm_75", "cuda:sm_86", "cuda:sm_120"):
         for dtype in ("float64", "float32", "float16"):

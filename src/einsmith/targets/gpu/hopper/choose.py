@@ -42,6 +42,7 @@ _REGISTERS_BESIDE_SUMS = {False: 48, True: 32}  # at launch, by whether a consum
 # With other numbers, an equal share is enough for a consumer.
 _REGISTERS = {(1, 2): (72, 216), (2, 2): (88, 168)}
 _REGISTERS_WITH_FEWER_SUMS = _REGISTERS | {(1, 2): (120, 192)}  # in all but the widest tiles
+_REGISTERS_WITH_FRAGMENTS = {(1, 3): (80, 144)}
 
 
 class _Buffers(NamedTuple):
@@ -222,6 +223,8 @@ def _schedule(
 ) -> GpuSchedule:
     producers, consumers = _producers(grid), _consumers(grid)
     shares = _REGISTERS if _width(grid) == SIZES[-1] else _REGISTERS_WITH_FEWER_SUMS
+    if any(map(_is_in_registers, grid.loads)):
+        shares = shares | _REGISTERS_WITH_FRAGMENTS
     registers = shares.get((producers, consumers), (0, 0))
     launch = grid.launch(1, steps, pitch)
     is_wide, tasks = launch["is_wide"], launch["shape"]["tasks"]
