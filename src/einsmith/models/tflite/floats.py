@@ -18,12 +18,10 @@ from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, TfliteTenso
 from einsmith.models.tflite.float_state import with_state_passed
 from einsmith.models.tflite.shapes import resolve_shapes
 from einsmith.models.tflite.state import check_lstm
+from einsmith.models.tflite.uses import ACTIVATION_LIMITS, FUSED_TANH, SAME_PADDING
 
 _OPSET = 20
 _TO_FIRST, _TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
-_SAME = 0
-_LIMITS = {1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}  # The keys are the fused activations' codes.
-_TANH = 4
 _LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _ONNX_GATES = (0, 3, 1, 2)  # The file has them in the order input, forget, cell, output.
 
@@ -98,7 +96,7 @@ class _Use:
         large, small = self.stored(image_at).shape[1:3], self.shapes[0][1:3]
         large, small = (small, large) if image_at else (large, small)
         totals = np.maximum((np.array(small) - 1) * strides + spans - large, 0)
-        totals *= self.option("Padding") == _SAME
+        totals *= self.option("Padding") == SAME_PADDING
         pads = [*(totals // 2).tolist(), *(totals - totals // 2).tolist()]
         return {"kernel_shape": taps, "strides": strides, "dilations": gaps, "pads": pads}
 
@@ -320,9 +318,10 @@ def _translated(
     found = _TRANSLATIONS[operation.kind](use)
     x, *others = [found] if isinstance(found, str) else found
     code = 0 if use.kind == _LSTM else use.option("FusedActivationFunction")
-    if code not in (0, _TANH, *_LIMITS):
+    if code not in (FUSED_TANH, *ACTIVATION_LIMITS):
         raise ValueError("its fused activation is neither a ReLU nor a tanh")
-    x = use("Tanh", x) if code == _TANH else use.clipped(x, *_LIMITS[code]) if code else x
+    if code:
+        x = use("Tanh", x) if code == FUSED_TANH else use.clipped(x, *ACTIVATION_LIMITS[code])
     for result, index, shape in zip([x, *others], operation.outputs, use.shapes, strict=True):
         use("Reshape", result, shape, output=names[index])
     return use.graph

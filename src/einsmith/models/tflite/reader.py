@@ -52,6 +52,11 @@ def _role(stem: str, at: int, ends: tuple[int, ...]) -> str:
     return f"{stem} {at}" if ends[1:] else stem
 
 
+def _note_if_unsigned(reading: FileReading, index: int, role: str) -> None:
+    if index in reading.unsigned:
+        reading.notes.append(f"the file's {role} is uint8; the C's is int8, each element 128 less")
+
+
 def _integer_input(reading: FileReading, index: int, role: str) -> int:
     """Returns the tensor that the C takes, which comes after any conversion from floating point."""
     file = reading.file
@@ -61,8 +66,7 @@ def _integer_input(reading: FileReading, index: int, role: str) -> int:
             reading.notes.append(f"the file's {role} is float32; the C takes it after its {kind}")
             file.tensors[inner] = file.tensors[inner]._replace(name=file.tensors[index].name)
             index = inner
-    if index in reading.unsigned:
-        reading.notes.append(f"the file's {role} is uint8; the C's is int8, each element 128 less")
+    _note_if_unsigned(reading, index, role)
     return index
 
 
@@ -70,10 +74,7 @@ def _integer_output(reading: FileReading, index: int, role: str) -> Tensor:
     stored = reading.file.tensors[index]
     require(index in reading.written or stored.values is not None, "nothing writes it")
     if not (view := reading.floats.get(index)):
-        if index in reading.unsigned:
-            reading.notes.append(
-                f"the file's {role} is uint8; the C's is int8, each element 128 less"
-            )
+        _note_if_unsigned(reading, index, role)
         return reading.levels(index)
     require(view.reals is None, "a float32 function comes after its DEQUANTIZE")
     reading.notes.append(f"the file's {role} is float32; the C gives it before its DEQUANTIZE")

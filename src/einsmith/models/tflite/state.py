@@ -18,6 +18,7 @@ from einsmith.models.tflite.moves import joined, viewed
 from einsmith.models.tflite.products import bias_of, dense
 from einsmith.models.tflite.uses import (
     BYTES,
+    FUSED_TANH,
     INTEGERS,
     Dequantized,
     OperatorUse,
@@ -29,7 +30,6 @@ from einsmith.models.tflite.uses import (
     shaped,
 )
 
-_TANH = 4  # This is the schema's code for the activation.
 _GATES = (0, 1, 3, 2)  # The file has them in the order input, forget, cell, output.
 
 
@@ -153,7 +153,8 @@ def check_lstm(operation: Operation) -> None:
     extras |= {"a projection": 16 in given, "layer normalisation": 21 in given}
     found = " and ".join(x for x, is_there in extras.items() if is_there)
     require(not found, f"it has {found}, which TFLite Micro does not run")
-    require(operation.options.get("FusedActivationFunction") == _TANH, "its activation is not tanh")
+    activation = operation.options.get("FusedActivationFunction")
+    require(activation == FUSED_TANH, "its activation is not tanh")
 
 
 def read_lstm(use: OperatorUse) -> None:

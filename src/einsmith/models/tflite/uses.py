@@ -16,8 +16,9 @@ from einsmith.models.graph.integer import QuantizedMultiplier, Requantize, Windo
 from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, TfliteTensor
 from einsmith.models.tflite.functions import factor_of, nearest
 
-_ACTIVATIONS = {0: (-np.inf, np.inf), 1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
-_SAME = 0
+# These have the schema's codes. Each fused activation but tanh clamps to a pair of limits.
+ACTIVATION_LIMITS = {0: (-np.inf, np.inf), 1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
+FUSED_TANH, SAME_PADDING = 4, 0
 # These are the types that an operator may take.
 BYTES, LEVELS, INTEGERS = ("INT8",), ("INT8", "INT16"), ("INT8", "INT16", "INT32")
 
@@ -177,8 +178,8 @@ class OperatorUse:
     def limits(self) -> tuple[int, int]:
         """Returns the quantised values that bound the fused activation."""
         code, output = self.options.get("FusedActivationFunction", 0), self.output
-        require(code in _ACTIVATIONS, "its fused activation is no kind of ReLU")
-        ends = np.asarray(_ACTIVATIONS[code], np.float32) / np.float32(output.scale)
+        require(code in ACTIVATION_LIMITS, "its fused activation is no kind of ReLU")
+        ends = np.asarray(ACTIVATION_LIMITS[code], np.float32) / np.float32(output.scale)
         low, high = (nearest(ends) + output.zero_point).clip(*range_of(output.dtype)).tolist()
         return low, high
 
@@ -193,7 +194,7 @@ class OperatorUse:
             span = (count - 1) * dilation + 1
             is_sane = min(stride, dilation, count) > 0 and max(stride, span) < 1 << 14
             require(is_sane, "its window, stride or dilation is not from 1 to 16,383")
-            reach = extent if self.options.get("Padding") == _SAME else extent - span + 1
+            reach = extent if self.options.get("Padding") == SAME_PADDING else extent - span + 1
             outputs = ceil_div(reach, stride)
             padding = max(0, (outputs - 1) * stride + span - extent) // 2
             axes.append(WindowAxis(extent, outputs, count, stride, dilation, padding))
