@@ -186,6 +186,7 @@ def test_embeddings_stay_in_flash_and_take_any_index(kind, tmp_path):
     path, rows = model.save(tmp_path / "m.tflite", first, last), np.array([[0, 299, 7, 299, 0]])
     compiled = check_c(path, rows)
     assert compiled.report["ram_bytes"] == 0
+    assert "5 x int32_t, whole numbers" in str(compiled)
     wild = np.array([[-1, 300, 7, 2**31 - 1, -(2**31)]])
     np.testing.assert_array_equal(on_host(compiled, tmp_path, wild), compiled.run(rows))
 

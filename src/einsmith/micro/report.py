@@ -126,7 +126,9 @@ def _ram_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
 def _port_lines(role: str, ports: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
     for at, facts in enumerate(ports):
         meaning = f"scale {facts['scale']:.6g}, zero point {facts['zero_point']}"
-        text = f"{facts['size']} x {facts['type']}, {'a label' if facts['is_label'] else meaning}"
+        if facts["is_label"]:
+            meaning = "whole numbers" if role == "input" else "a label"
+        text = f"{facts['size']} x {facts['type']}, {meaning}"
         name = f", named {facts['name']!r:.60}" * bool(facts["name"])
         yield (f"{role}{at}", text + name) if ports[1:] else (role, text)
 

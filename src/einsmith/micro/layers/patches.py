@@ -13,6 +13,7 @@ from typing import NamedTuple
 from einsmith.integers import ceil_div
 from einsmith.micro.chips import Chip
 from einsmith.micro.layers.schedule import call_of
+from einsmith.micro.program.lowering import work_of
 from einsmith.micro.program.steps import KernelCall, LoopProgram, LoopStep, buffers_of, leaves
 from einsmith.micro.program.values import FlatArray, Linear
 from einsmith.models.graph import Node, Tensor, integer
@@ -37,14 +38,8 @@ class PatchPlan(NamedTuple):
     @property
     def extra_work(self) -> float:
         """Counts the multiply-adds, or other steps, that are done more than once."""
-
-        def work(node: Node) -> int:
-            if isinstance(node.operator, integer.Int8Convolution):
-                return node.output.size * int(node.operator.weights[0].size)
-            return node.output.size
-
-        done = sum(work(piece.node) for patch in self.patches for piece in patch)
-        return done - sum(work(call.node) for call in self.calls)
+        done = sum(work_of(piece.node) for patch in self.patches for piece in patch)
+        return done - sum(work_of(call.node) for call in self.calls)
 
     @property
     def least_bytes(self) -> int:
