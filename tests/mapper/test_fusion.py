@@ -404,6 +404,13 @@ def test_gates_and_norms_fuse_as_people_write_them(last):
     assert result.dram_values == 4 * 8 * 2 + 8 * 8 * ("gate" in last)
 
 
+def test_a_sum_between_layers_is_listed_as_skipped():
+    text = "s[i,j] = sum(q[i,d] * k[j,d])\nrows[i] = sum(s[i,j])"
+    result = es.map(text, {"i": 4, "j": 4, "d": 2}, levels_of(1024), objective="energy", fuse=True)
+    assert result.skipped == [{"name": "rows", "operator": "sum", "reason": ""}]
+    assert "Skipped:\n  1 sum" in str(result)
+
+
 def test_remainders_leave_out_no_tile_that_a_lowered_factor_allows():
     text = "h[m,p] = sum(x[c,p+r-1] * a[m,c,r])\ny[n,p] = sum(h[m,p+r-1] * b[n,m,r])"
     sizes, levels = {"m": 6, "p": 22, "c": 13, "n": 7, "r": 3}, levels_of(82, registers=8)

@@ -139,6 +139,8 @@ def test_attention_fuses_over_heads_and_queries(tmp_path, is_causal):
     assert fused.macs == plain.macs
     assert fused.dram_values <= 1.5 * (2 * 4 * 16 * 2 + 2 * 2 * 16 * 2)  # No score leaves the chip.
     assert fused.optimal
+    for result, bands in ((plain, "chosen"), (fused, "tried")):
+        assert (f"cut into the bands {bands}" in " ".join(str(result).split())) == bool(is_causal)
 
 
 @pytest.mark.parametrize("name", ["vgg16", "resnet18"])

@@ -111,7 +111,9 @@ def _space_text(facts: Facts) -> str:
         ).format_map(own)
         if facts["space"]["remainders"]:
             tiles += " along dimensions that no shared loop cuts"
-    return f"among those with {tiles}, {bypasses}, and {fusion}"
+    bands = facts["space"].get("bands")
+    masks = f"masked products cut into the bands {bands}, " if bands else ""
+    return f"among those with {tiles}, {bypasses}, {masks}and {fusion}"
 
 
 def _proof_words(facts: Facts) -> tuple[str, str]:

@@ -6,6 +6,7 @@ The fields are the keys of `--json`, listed in docs/accelerators.md.
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from math import inf, sqrt
+from typing import NamedTuple
 
 from einsmith.mapper import report
 from einsmith.mapper.accelerator.architecture import OPERANDS, Architecture
@@ -79,6 +80,14 @@ class NetworkResult(CostedResult):
 
     def __str__(self) -> str:
         return report.of_network(self.to_dict())
+
+
+class DesignOutcome(NamedTuple):
+    """The search of one design gives a result, or else an error."""
+
+    result: LayerResult | NetworkResult | None = None
+    error: str | None = None
+    mappings: Sequence[tuple[str, FoundMapping]] = ()  # Each unfused layer has one, by its name.
 
 
 @dataclass(frozen=True)

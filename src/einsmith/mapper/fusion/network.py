@@ -11,27 +11,30 @@ from einsmith.mapper.fusion.dataflow import Dataflow
 from einsmith.mapper.fusion.layers import LayerShapes, TaskMaker
 from einsmith.mapper.fusion.results import FusedResult, ScheduleReporter, stages_of
 from einsmith.mapper.fusion.runs import whole_run
-from einsmith.mapper.fusion.solving import NetworkSearch, TileSearcher
-from einsmith.mapper.fusion.space import FusionLimits, ScheduleSpace
+from einsmith.mapper.fusion.search import FusedSchedule
+from einsmith.mapper.fusion.solving import NetworkOutcome, NetworkSearch, TileSearcher
+from einsmith.mapper.fusion.space import FusionLimits, RunProblem, ScheduleSpace
 from einsmith.mapper.fusion.wiring import dataflow_of
-from einsmith.mapper.results import JOULES
+from einsmith.mapper.results import JOULES, DesignOutcome
 from einsmith.mapper.solving import Goal
 from einsmith.mapper.workloads import LayerList
+from einsmith.reports.facts import Facts
 
 _APART = FusionLimits(layers=(), whole_tensors=0)
 # These are quick to search, and give the full search a good schedule to beat.
 _NARROW = (FusionLimits(layers=()), FusionLimits(layers=(4,)))
 _NARROW_EFFORT, _NARROW_TOLERANCE = 250, 0.003
-_FEW_LAYERS = 4  # So short a network needs no such start.
-# After a proof that took fewer searches, so much more effort goes to loops around single layers.
+_FEW_LAYERS = 4  # A network with no more layers than this needs no such start.
+# If a proof took fewer searches than this, as many again go to loops around single layers.
 QUICK_SEARCHES = 100
 
 
 def fuse_on_each(
     network: LayerList, designs: Sequence[TaskMaker], goal: Goal
-) -> Iterator[tuple[FusedResult | None, str | None]]:
-    """Yields each design's result, or else its error. They share the time limit."""
+) -> Iterator[DesignOutcome]:
+    """The designs share the time limit."""
     flow, end, interrupted = dataflow_of(network), perf_counter() + goal.time_limit, Event()
+    network = replace(network, skipped=network.skipped + _between_layers(network, flow))
     for number, task_for in enumerate(designs):
         share = max(0, end - perf_counter()) / (len(designs) - number)
         try:
@@ -39,9 +42,20 @@ def fuse_on_each(
                 raise ValueError("not searched: time ran out")
             design = f"design {number + 1} of {len(designs)}, " * (len(designs) > 1)
             searcher = TileSearcher(replace(goal, time_limit=share), interrupted, design)
-            yield fuse(network, flow, task_for, searcher), None
+            yield DesignOutcome(fuse(network, flow, task_for, searcher))
         except ValueError as error:
-            yield None, str(error)
+            yield DesignOutcome(error=str(error))
+
+
+def _between_layers(network: LayerList, flow: Dataflow) -> list[dict[str, str]]:
+    """Lists the statements that are layers without fusion, but have no product to fuse."""
+    wired = {id(x.origin) for x in flow.layers}
+    skipped = {}
+    for layer in (x for x in network.layers if id(x.origin) not in wired):
+        is_sum = set(layer.statement.terms[0].indices) - set(layer.statement.kept)
+        kind = "sum" if is_sum else "element-wise"
+        skipped[id(layer.origin)] = {"name": layer.name, "operator": kind, "reason": ""}
+    return list(skipped.values())
 
 
 def fuse(
@@ -64,16 +78,8 @@ def fuse(
         )
         raise ValueError(next(failures))
     limits = FusionLimits() if buffer.is_present else _APART
-    root, start_from = ScheduleSpace(run, limits).root, unfused.schedule
-    for narrow in _NARROW if buffer.is_present and len(layers) > _FEW_LAYERS else ():
-        search = NetworkSearch(ScheduleSpace(run, narrow).root, searcher, start_from)
-        start_from = search.run(_NARROW_EFFORT, _NARROW_TOLERANCE).schedule or start_from
-    best = NetworkSearch(root, searcher, start_from).run()
-    if best.is_optimal and buffer.is_present and searcher.searches < QUICK_SEARCHES:
-        for loops in (1, 2):
-            wider = ScheduleSpace(run, limits._replace(lone_loops=loops)).root
-            better = NetworkSearch(wider, searcher, best.schedule).run(QUICK_SEARCHES / loops)
-            best = replace(best, schedule=better.schedule)
+    root = ScheduleSpace(run, limits).root
+    best = _best_fused(root, limits, searcher, unfused.schedule)
 
     reporter = ScheduleReporter(network, ways, tensors, root, goal.objective)
     numbers, unit = range(len(tensors)), JOULES if goal.objective is Objective.EDP else 1
@@ -81,10 +87,12 @@ def fuse(
     totals = reporter.totals(stages)
     before = reporter.costs(reporter.totals(stages_of(unfused.schedule, 0, numbers)))
     covered = {"buffer": buffer.memory.name} | limits._asdict() | {"layers": list(limits.layers)}
-    space = {
+    space: Facts = {
         "remainders": searcher.has_remainders,
         "fusion": covered if buffer.is_present else None,
     }
+    if any(x.mask and len(x.cuts()) > 1 for x in flow.layers):
+        space["bands"] = "tried"
     reached = (totals.edp, totals.energy_pj, totals.latency_cycles)[goal.objective]
     totals = replace(
         totals,
@@ -102,6 +110,23 @@ def fuse(
         groups=reporter.groups(stages),
         unfused=before | {"lower_bound": unfused.bound * unit, "optimal": unfused.is_optimal},
     )
+
+
+def _best_fused(
+    root: RunProblem, limits: FusionLimits, searcher: TileSearcher, start: FusedSchedule
+) -> NetworkOutcome:
+    """Searches narrow spaces for a start, then `root`, and after a quick proof wider spaces."""
+    run, can_fuse = root.run, root.buffer.is_present
+    for narrow in _NARROW if can_fuse and len(run.layers) > _FEW_LAYERS else ():
+        search = NetworkSearch(ScheduleSpace(run, narrow).root, searcher, start)
+        start = search.run(_NARROW_EFFORT, _NARROW_TOLERANCE).schedule or start
+    best = NetworkSearch(root, searcher, start).run()
+    if best.is_optimal and can_fuse and searcher.searches < QUICK_SEARCHES:
+        for loops in (1, 2):
+            wider = ScheduleSpace(run, limits._replace(lone_loops=loops)).root
+            better = NetworkSearch(wider, searcher, best.schedule).run(QUICK_SEARCHES / loops)
+            best = replace(best, schedule=better.schedule)
+    return best
 
 
 def _notes(flow: Dataflow, buffer: FusionBuffer) -> list[str]:
