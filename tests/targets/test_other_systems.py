@@ -19,7 +19,7 @@ from einsmith.targets.cpu.target import CpuTarget
 from einsmith.targets.includes import Includer
 from einsmith.toolchain.compilers import OPTIMISATION, zig_tool
 
-FAMILIES = ["gemm", "stream", "direct", "small", "sparse", "symmetric", "winograd"]
+FAMILIES = ["gemm", "stream", "direct", "small", "sparse", "symmetric", "winograd", "layers"]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
