@@ -19,7 +19,6 @@ from einsmith.micro.scales.calibration import calibrate
 from einsmith.micro.scales.precision import Thrift
 from einsmith.micro.scales.quantization import Quantization
 from einsmith.models.graph import Graph
-from einsmith.models.tflite.functions import nearest
 from einsmith.toolchain.cross import cross_compilers, measured
 from einsmith.toolchain.errors import BuildError
 
@@ -53,10 +52,7 @@ class Build:
         return run_in_turn(machine, self.program, safe, memory)
 
     def _rounded(self, reals: Array, port: FlatArray) -> Array:
-        """Rounds as TFLite's QUANTIZE does."""
-        with np.errstate(over="ignore"):
-            steps = nearest(reals.astype(np.float32) / np.float32(port.scale))
-        return np.asarray(np.clip(steps + port.zero_point, *port.bounds))
+        return to_integers(reals, port)
 
     def levels_of(self, rows: Array) -> Array:
         """Quantises real inputs to the integers that the C takes."""
@@ -127,9 +123,6 @@ class CalibratedBuild(Build):
         if not (options.chip.is_avr or thrift.stays_fused):
             program = with_kernels(program, options.chip, self.notes)
         super().__init__(program, options, model.functions)
-
-    def _rounded(self, reals: Array, port: FlatArray) -> Array:
-        return to_integers(reals, port)
 
     def known_input(self) -> Array:
         return self.levels_of(self.model.rows[:1])

@@ -23,15 +23,27 @@ from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import read_dataset
 from einsmith.models.graph import Graph
 from einsmith.models.graph.integer import Int8Convolution
+from einsmith.models.tflite.functions import nearest
 from einsmith.models.tflite.reader import is_tflite
 
 
-class _OnnxBuild(Build):
+class _TfliteBuild(Build):
+    """Rounds inputs as QUANTIZE does: in single precision, with halves away from zero."""
+
+    def _whole(self, steps: Array) -> Array:
+        return nearest(steps)
+
     def _rounded(self, reals: Array, port: FlatArray) -> Array:
-        """Rounds as QuantizeLinear does: in single precision, with halves to even."""
         with np.errstate(over="ignore"):
-            steps = np.rint(reals.astype(np.float32) / np.float32(port.scale))
+            steps = self._whole(reals.astype(np.float32) / np.float32(port.scale))
         return np.asarray(np.clip(steps + port.zero_point, *port.bounds), np.int64)
+
+
+class _OnnxBuild(_TfliteBuild):
+    """Rounds inputs as QuantizeLinear does, with halves to even."""
+
+    def _whole(self, steps: Array) -> Array:
+        return np.asarray(np.rint(steps))
 
 
 def _in_less_flash(fast: Build, graph: Graph, limits: BuildLimits, notes: list[str]) -> Build:
@@ -64,8 +76,8 @@ def compile_prequantized(
     limits: BuildLimits,
     notes: list[str],
 ) -> tuple[Build, dict[str, Any]]:
-    kind = Build if is_tflite(path) else _OnnxBuild
-    build = kind(schedule(graph, options.chip, notes), options)
+    kind = _TfliteBuild if is_tflite(path) else _OnnxBuild
+    build: Build = kind(schedule(graph, options.chip, notes), options)
     if limits._replace(ram=None).broken_by(build):
         build = _in_less_flash(build, graph, limits, notes)
     check_fits(build.unit)

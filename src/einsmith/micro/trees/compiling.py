@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from einsmith.ir.dtypes import Array
 from einsmith.micro.accuracy import accuracy_of
 from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import Build
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.printing.package import check_fits
 from einsmith.micro.program.steps import KernelCall, LoopProgram
-from einsmith.micro.program.values import FlatArray, bits_for, signed_range, to_integers
+from einsmith.micro.program.values import FlatArray, bits_for, signed_range
 from einsmith.micro.report import report_on
 from einsmith.micro.trees.kernel import forest_kernel
 from einsmith.micro.trees.rounding import InputFormat, input_format, rounded
@@ -56,9 +55,6 @@ class ForestBuild(Build):
         node = Node("forest", forest, (read,), (written,), "the trees")
         call = KernelCall(node, forest_kernel(forest), (first,), last)
         super().__init__(LoopProgram([first], [last], [], [call]), options)
-
-    def _rounded(self, reals: Array, port: FlatArray) -> Array:
-        return to_integers(reals, port)
 
 
 def tree_datasets(
