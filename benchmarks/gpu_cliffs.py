@@ -30,9 +30,11 @@ from einsmith.runtime.floor import nominal_floor
 from einsmith.runtime.work import Place, work_of
 from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.devices import typical_device
+from einsmith.targets.gpu.nest.schedule import least_seconds
 
-SUITES = "tccg-all,gemms,irregular,convs,shuffled,near-gemm,random,chains"
+SUITES = "tccg-all,gemms,irregular,convs,shuffled,near-gemm,random,chains,attention"
 DTYPES = "float64,float32,tf32,bfloat16,float16,complex64,complex128,int8"
+NOT_TAKEN = {"convs": ("int8",), "attention": ("int8", "complex64", "complex128")}
 LIMITS = {"cuTENSOR": 1.25, "cuDNN": 1.25, "floor": 3}
 
 # It is an H100 with faster memory.
@@ -53,8 +55,10 @@ class Verdict(NamedTuple):
         return self.ratio > LIMITS[self.against]
 
 
-def seconds_of(launch: Launch) -> float:
-    """A redo ends at once, and each half of a split sum has a launch of its own."""
+def seconds_of(launch: Launch, plan: Plan) -> float:
+    """A redo ends at once, and the parts of a split sum are added by a launch of their own."""
+    if launch.route == "nest":
+        return least_seconds(launch.accesses, plan.layouts, H200)
     estimate = launch.schedule.estimate
     if launch.is_product and is_redo(launch.statement.epilogue):
         return LEAST_SECONDS
@@ -63,7 +67,7 @@ def seconds_of(launch: Launch) -> float:
 
 def judged(case: Case, setting: Setting) -> Verdict:
     plan = gpu_plan(case.problem, setting, H200, fixes_shape=False)
-    seconds = sum(seconds_of(launch) * repeats for launch, repeats in steps_in(plan.root))
+    seconds = sum(seconds_of(launch, plan) * repeats for launch, repeats in steps_in(plan.root))
     if recorded := recorded_seconds(case, setting):
         return Verdict(plan, seconds, "cuTENSOR", seconds / recorded)
     if microseconds := CUDNN.get(case.name, {}).get(setting.precision or setting.dtype_name):
@@ -82,7 +86,7 @@ def main(
     for name in suites.split(","):
         cases = suite(name, seed)[seed % every :: every]
         for dtype in dtypes.split(","):
-            if dtype == "int8" and name == "convs":
+            if dtype in NOT_TAKEN.get(name, ()):
                 continue
             precision = "tf32" if dtype == "tf32" else None
             setting = Setting(dtype.replace("tf32", "float32"), 1, True, precision)
@@ -94,8 +98,8 @@ def main(
             for case, x in over.items():
                 print(f"  {case:12} {x.seconds * 1e6:9.1f} µs {x.ratio:6.2f} x {x.against}")
                 for launch in x.plan.launches * steps:
-                    own = f"{seconds_of(launch) * 1e6:.1f} µs, {launch.schedule.estimate.bound}"
-                    print(f"    {launch.route} ({own}): {launch.statement}")
+                    own = f"{launch.route}, {seconds_of(launch, x.plan) * 1e6:.1f} µs"
+                    print(f"    {own}: {launch.statement}")
             cliffs, total = cliffs + len(over), total + len(cases)
     print(f"{cliffs} of {total} modelled times are over their limits")
     raise typer.Exit(bool(cliffs))

@@ -14,6 +14,7 @@ from test_candidates import draw_problem, laid_out
 import einsmith as es
 from einsmith.frontends.problem import make_problem
 from einsmith.planning import layout_copies
+from einsmith.planning.view import C
 from einsmith.runtime.targets import gpu_named
 from einsmith.targets.gpu import loads, target
 
@@ -45,6 +46,18 @@ def test_a_contraction(seed, copies):
         es.contract(text, upload(a), upload(b), alpha=2, beta=3, out=result, precision="tf32")
         expected = 2 * np.einsum(text, a.astype(int), b.astype(int)) + 3 * out.astype(int)
         assert np.array_equal(result.get(), expected.astype(dtype)), (text, shapes)
+
+
+@pytest.mark.parametrize("dtype", ["float64", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_a_result_with_its_batch_innermost(dtype, copies, monkeypatch):
+    monkeypatch.setattr(target, "awkward_tensors", lambda *_: [C])
+    rng = np.random.default_rng(0)
+    a, b, out = (values(rng, shape, dtype) for shape in ((5, 33, 40), (5, 40, 35), (33, 35, 5)))
+    result = upload(out)
+    es.contract("bik,bkj->ijb", upload(a), upload(b), alpha=2, beta=3, out=result)
+    expected = 2 * np.einsum("bik,bkj->ijb", a.astype(int), b.astype(int)) + 3 * out.astype(int)
+    assert np.array_equal(result.get(), expected.astype(dtype))
+    assert copies
 
 
 @seeds(0, 12)

@@ -91,6 +91,7 @@ def test_large_products_overlap_their_stores_and_take_tf32_on_wgmma():
         ("bfea,ecdf->dcba", dict.fromkeys("abcdef", 72), 0),
         ("bfae,cedf->dcba", dict.fromkeys("abcdef", 16), 0),
         ("mk,kn", dict.fromkeys("mnk", 7001), 2),
+        ("ikb,kjb->ijb", dict.fromkeys("ijkb", 192), 3),
     ],
 )
 def test_an_operand_is_copied_only_where_that_pays(text, sizes, copies):

@@ -1,4 +1,4 @@
-"""Copies an operand into a layout that its product reads in whole vectors, where that pays."""
+"""Gives a product copies of its tensors that it can move in whole vectors, where that pays."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,7 +11,7 @@ from einsmith.ir.sizes import Size, divided_up
 from einsmith.planning.padding import sliding_axes
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
-from einsmith.planning.view import index_strides
+from einsmith.planning.view import C, index_strides
 
 _VECTOR_BYTES = 16
 _WORTH_MEMORY = 0.9  # With its copies, a product may take at most this share of its time without.
@@ -21,34 +21,58 @@ class _Option(NamedTuple):
     copies: tuple[Statement, ...]
     product: Statement
     copying_cycles: float
+    after: tuple[Statement, ...] = ()  # This copies the sums to the result.
 
 
 def with_layout_copies(
     statement: Statement, awkward: Iterable[int], tensors: Tensors, target: Target
 ) -> list[Statement]:
-    """Returns the copies that pay, of the factors at those positions, and then the product.
+    """Returns the product with the copies that pay, of its factors or result at those positions.
 
-    One copy may pay only beside the other, so every pair is priced.
+    One copy may pay only beside another, so every combination is priced.
     """
     sizes, layouts, known = tensors.sizes, tensors.layouts, set(tensors.layouts)
     options = [best := _Option((), statement, 0)]
     least = _WORTH_MEMORY * target.kernel_cycles(statement, sizes, layouts)
     for at in awkward:
-        whole = tensors.whole(statement.factors[at])
-        for copies, product, before in list(options):
-            for layout in dict.fromkeys(_better_layouts(product, at, layouts)):
-                name = tensors.declare(whole.tensor, layout, "copy")
-                copy = Statement(replace(whole, tensor=name), (Term((whole,)),))
+        for copies, original, before, after in list(options):
+            for copy, product in _with_copy(original, at, tensors):
                 own = target.traits.launch_cycles + target.kernel_cycles(copy, sizes, layouts)
                 if (copying := before + own) >= least:
                     continue
-                options.append(_Option((*copies, copy), _reading(product, at, name), copying))
-                cycles = copying + target.kernel_cycles(options[-1].product, sizes, layouts)
-                if cycles < least:
+                first, last = (copies, (copy,)) if at == C else ((*copies, copy), after)
+                options.append(_Option(first, product, copying, last))
+                if (cycles := copying + target.kernel_cycles(product, sizes, layouts)) < least:
                     best, least = options[-1], cycles
-    for name in layouts.keys() - known - {x.output.tensor for x in best.copies}:
+    statements = [*best.copies, best.product, *best.after]
+    for name in layouts.keys() - known - {x.output.tensor for x in statements}:
         del layouts[name]
-    return [*best.copies, best.product]
+    return statements
+
+
+def _with_copy(
+    statement: Statement, at: int, tensors: Tensors
+) -> Iterator[tuple[Statement, Statement]]:
+    """Yields each copy of one tensor, with the product that uses it."""
+    if at == C:
+        yield _with_batch_outermost(statement, tensors)
+        return
+    whole = tensors.whole(statement.factors[at])
+    for layout in dict.fromkeys(_better_layouts(statement, at, tensors.layouts)):
+        name = tensors.declare(whole.tensor, layout, "copy")
+        yield (
+            Statement(replace(whole, tensor=name), (Term((whole,)),)),
+            _reading(statement, at, name),
+        )
+
+
+def _with_batch_outermost(statement: Statement, tensors: Tensors) -> tuple[Statement, Statement]:
+    """The sums go to a temporary, unrounded, and the copy to the result has the epilogue."""
+    output, (a, b) = statement.output, (set(x.indices) for x in statement.factors)
+    strides = index_strides(output, tensors.layouts[output.tensor].strides)
+    kept = sorted((a | b) & strides.keys(), key=lambda x: (x not in a & b, -abs(strides[x]), x))
+    sums = tensors.nested(kept, output, "copy")
+    return replace(statement, terms=(Term((sums,)),)), Statement(sums, statement.terms)
 
 
 def _reading(statement: Statement, at: int, tensor: str) -> Statement:

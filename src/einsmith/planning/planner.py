@@ -318,7 +318,7 @@ class _Planner:
         )
 
     def _scheduled(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
-        """Returns one step, with more where the target splits K or wants an operand copied."""
+        """Returns one step, with more where the target splits K or wants a tensor copied."""
         target, sizes, layouts = self._target, self._sizes, self._layouts
         if self._leaves_tiny_steps and self._is_tiny(statement) and self._is_plain:
             is_in_chain = len(self._statements) > 1
@@ -334,7 +334,7 @@ class _Planner:
             if schedule.k_splits == 1 and not half.has_epilogue:
                 return Launch(statement, schedule)
             return self._with_split_k(statement, schedule, schedule.k_splits)
-        awkward = target.awkward_factors(statement, view, layouts)
+        awkward = target.awkward_tensors(statement, view, layouts)
         if not awkward or self._policy.strategy.memory_limit is not None:
             return self._launched(statement, view, is_worth_splitting)
         from einsmith.planning.layout_copies import with_layout_copies

@@ -112,8 +112,8 @@ class Target(ABC):
         """Returns the schedule of a product, or None if its types have no kernel."""
         return None
 
-    def awkward_factors(self, statement: Statement, view: View, layouts: Layouts) -> list[int]:
-        """Returns the positions of the factors whose copies in other layouts are worth pricing."""
+    def awkward_tensors(self, statement: Statement, view: View, layouts: Layouts) -> list[int]:
+        """Returns which of A, B and C are worth pricing as copies in other layouts."""
         return []
 
     def small(self, statement: Statement, view: View) -> Any:

@@ -5,7 +5,7 @@ from math import gcd
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
-from einsmith.planning.view import A, Axis, B
+from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.cost import BlockWork, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
 from einsmith.targets.gpu.digits import Digit, DigitOrder, Digits, footprint, leading, size_of
@@ -134,20 +134,26 @@ def preferred_multiple(product: GpuProduct, tensor: int, instruction: GpuInstruc
     return product.widths[tensor]
 
 
-def awkward_operands(product: GpuProduct, device: Device) -> list[int]:
-    """Returns the operands whose layouts would starve the fast instructions for narrow types."""
+def awkward_tensors(product: GpuProduct, device: Device) -> list[int]:
+    """Returns the tensors whose layouts would starve the instructions.
+
+    A tile has one batch entry, so in any type it wastes sectors where the batch is innermost.
+    """
+    uses = {A: count(product.n), B: count(product.m)}
+    awkward = {tensor for tensor in (A, B, C) if product.unit_axes[tensor] in product.batch}
+    if min(uses.values()) < _LEAST_USES:
+        awkward = set()  # The streaming kernel follows the batch.
     size = max(product.itemsizes[A], product.itemsizes[B])
     if size > (4 if product.allows_tf32 else 2):
-        return []
+        return sorted(awkward)
     units = [product.unit_axes[tensor] for tensor in (A, B)]
     k_major = [axis in product.k for axis in units]
     disagree = all(k_major) and units[A] != units[B]
     disagree |= not any(k_major) and size != 2 and device.rates.wgmma > 0
-    return [
-        tensor
-        for tensor, uses in ((A, count(product.n)), (B, count(product.m)))
-        if uses >= _LEAST_USES and (disagree or not _has_whole_vectors(product, tensor))
-    ]
+    for tensor in (A, B):
+        if uses[tensor] >= _LEAST_USES and (disagree or not _has_whole_vectors(product, tensor)):
+            awkward.add(tensor)
+    return sorted(awkward)
 
 
 def _has_whole_vectors(product: GpuProduct, tensor: int) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
-from einsmith.integers import round_up
+from einsmith.integers import ceil_div, round_up
 from einsmith.ir.dtypes import DType
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import C
@@ -18,6 +18,7 @@ from einsmith.targets.gpu.loads import TileSide
 from einsmith.targets.gpu.product import GpuProduct
 
 MOST_PADDING = 4  # vectors, at the end of a staged row
+_ROWS_TOGETHER = 4
 
 
 class TileStore(NamedTuple):
@@ -25,6 +26,7 @@ class TileStore(NamedTuple):
     vector: int
     has_partial_vectors: bool
     run: int  # So many columns of one row are written before the next row's.
+    rows_together: int  # A thread writes its column in so many rows.
     work: BlockWork  # for a tile, once it is staged
     memory_penalty: float
 
@@ -59,18 +61,24 @@ def plan_store(product: GpuProduct, rows: TileSide, columns: TileSide) -> TileSt
     bytes_each, lines_each, negated_run = min(options)
     requests = rows.size * span / vector / WARP
 
+    # Single elements would spend most of their time on finding their places.
+    in_request = ceil_div(WARP, -negated_run)
+    is_shared = vector == 1 and not product.extras and in_request * _ROWS_TOGETHER <= rows.size
+    together = _ROWS_TOGETHER if is_shared else 1
     passes = max(1, WARP * vector * staged_type(product).itemsize / LINE_BYTES)
     written = min(rows.span, rows.order.size) * min(span, columns.order.size)
     times = 2 if product.reads_result else 1
     work = BlockWork(
         0,
-        requests * (2 + passes) + times * written * lines_each,
-        requests * (18 + (vector + 4) * len(product.extras)),
+        requests * (1 + 1 / together + passes) + times * written * lines_each,
+        requests * (8 + 10 / together + (vector + 4) * len(product.extras)),
         times * written * bytes_each * STORE_COST,
     )
     area = footprint(leading(column_digits, span) + leading(row_digits, rows.span), C, size)
     is_partial = bool(first and first.axis.extent % vector)
-    return TileStore(columns, vector, is_partial, -negated_run, work, times * memory_penalty(area))
+    return TileStore(
+        columns, vector, is_partial, -negated_run, together, work, times * memory_penalty(area)
+    )
 
 
 class Staging(NamedTuple):

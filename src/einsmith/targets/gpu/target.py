@@ -14,7 +14,7 @@ from einsmith.planning.cascades.regions import Region
 from einsmith.planning.fused_view import FusedView, make_fused_view
 from einsmith.planning.target import Policy, Target, Traits
 from einsmith.planning.temporaries import Tensors
-from einsmith.planning.view import View, make_view, origin_of
+from einsmith.planning.view import C, View, make_view, origin_of
 from einsmith.targets.gpu.cascade.choose import CascadeProblem, cascade_candidates
 from einsmith.targets.gpu.cascade.program import row_program
 from einsmith.targets.gpu.cascade.schedule import GpuCascade
@@ -24,7 +24,7 @@ from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 from einsmith.targets.gpu.fused.choose import fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
-from einsmith.targets.gpu.loads import awkward_operands
+from einsmith.targets.gpu.loads import awkward_tensors
 from einsmith.targets.gpu.nest.schedule import GpuNestSchedule, least_seconds
 from einsmith.targets.gpu.product import GpuProduct, Scaling, Span, make_product
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
@@ -67,14 +67,18 @@ class GpuTarget(Target):
         as_product = partial(self._product, statement, layouts)
         return GpuProductChoice(view, as_product, self.device, not self.policy.fixes_shape)
 
-    def awkward_factors(self, statement: Statement, view: View, layouts: Layouts) -> list[int]:
+    def awkward_tensors(self, statement: Statement, view: View, layouts: Layouts) -> list[int]:
         if not view.has_b or view.multiply_adds < _LEAST_TO_COPY or is_redo(view.epilogue):
             return []
         product = self._product(statement, layouts, view)
-        awkward = [x ^ product.swapped for x in awkward_operands(product, self.device)]
+        awkward = [
+            x if x == C else x ^ product.swapped for x in awkward_tensors(product, self.device)
+        ]
         if awkward and tuned.has_recipe(self._choice(statement, view, layouts)):
             return []  # It was timed as it lies.
-        sizes = {at: layouts[statement.factors[at].tensor].bytes for at in awkward}
+        sizes = {
+            at: layouts[(*statement.factors, statement.output)[at].tensor].bytes for at in awkward
+        }
         return sorted((at for at in awkward if sizes[at] <= _SUM_BYTES), key=sizes.__getitem__)
 
     def fuse(self, statement: Fused, view: FusedView) -> GpuFusedSchedule:

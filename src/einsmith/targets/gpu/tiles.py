@@ -129,6 +129,7 @@ class TileGrid:
             "STAGED_TOGETHER": self.staging.together,
             "STAGED_APART": self.staging.apart,
             "RESULT_VECTOR": self.store.vector,
+            "STORED_ROWS": self.store.rows_together,
             "HAS_PARTIAL_RESULTS": self.store.has_partial_vectors,
         }
 

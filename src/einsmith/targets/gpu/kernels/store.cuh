@@ -83,25 +83,30 @@ static DEVICE void write_vector(const Shape &shape, const Call &call, const Task
     store(to, convert_each<TypeOfC>(values));
 }
 
+/* A thread writes its column in STORED_ROWS rows, which share the work of finding it. */
 template <int ROWS, int THREAD_COUNT, bool PREDICATED>
 static DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
                                  const Staged *staging, const EntryOfC *rows,
                                  const EntryOfC *columns, int column_count, int thread) {
-    UNROLL_BY(EXTRAS ? 1 : 4)
-    for (int i = thread; i < ROWS * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
+    constexpr int APART = ROWS / STORED_ROWS;
+    UNROLL_BY(EXTRAS ? 1 : 4 / STORED_ROWS)
+    for (int i = thread; i < APART * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
         const auto [run, in_run] = divide(i, shape.run);
-        const unsigned row = (unsigned)run % ROWS;
         const unsigned column =
-            ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
-        const EntryOfC down = rows[row], across = columns[column];
-        const Staged *from = staging + (row * (int)shape.staging_pitch + column);
-        if (!PREDICATED
-            || (down.remaining()
-                && across.remaining() >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
-            write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
-        } else if (HAS_PARTIAL_RESULTS && down.remaining()) {
-            KEEP_LOOP for (int v = 0; v < across.remaining(); v++)
-                write_vector<1>(shape, call, task, down, across, v, from);
+            ((unsigned)run / APART * (int)shape.run.value + in_run) * RESULT_VECTOR;
+        const EntryOfC across = columns[column];
+        UNROLL for (int part = 0; part < STORED_ROWS; part++) {
+            const unsigned row = (unsigned)run % APART + part * APART;
+            const EntryOfC down = rows[row];
+            const Staged *from = staging + (row * (int)shape.staging_pitch + column);
+            if (!PREDICATED
+                || (down.remaining()
+                    && across.remaining() >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
+                write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
+            } else if (HAS_PARTIAL_RESULTS && down.remaining()) {
+                KEEP_LOOP for (int v = 0; v < across.remaining(); v++)
+                    write_vector<1>(shape, call, task, down, across, v, from);
+            }
         }
     }
 }
