@@ -11,7 +11,9 @@ from support import with_random_strides
 from test_exported import built  # noqa: F401
 
 import einsmith as es
+from einsmith.frontends.derivatives import differentiate
 from einsmith.frontends.formula import make_formula
+from einsmith.frontends.writing import FreshNames
 from einsmith.ir.evaluate import evaluate
 from einsmith.planning.cascades import regions, search
 from einsmith.targets.gpu import target
@@ -100,6 +102,33 @@ def test_values_agree_with_the_evaluator(name, method, fusing):
             method,
         )
     assert name != "causal" or method.split()[0] in fusing.methods
+
+
+@slow
+@pytest.mark.parametrize("name", ["causal", "by logsumexp", "no softmax"])
+def test_a_gradient(name, fusing):
+    options, text = fusing("FLOAT64"), PROGRAMS[name][0]
+    program = make_formula(text, {}).checked(np.dtype(float))
+    text, _, gradients, *_ = differentiate(program, program.outputs, "q", FreshNames([text]))
+    workload = workload_of(text, sizes=SIZES, outputs=(outputs := list(gradients.values())))
+    kernel = es.compile(text, workload.sizes, target="cuda", outputs=outputs, **options)
+    check(kernel, workload, inputs_of(workload, float), "FLOAT64")
+    assert fusing.methods
+
+
+@slow
+def test_layers_with_biases_and_a_gather(fusing):
+    text = """
+        t[i,j] = gelu(sum(x[label[i],d] * w[j,d]) + bias[j])
+        u[i,c] = sum(t[i,j] * v[j,c]) + shift[c+1]
+        y[c,i] = u[i,c] / sqrt(sum(u[i,g] * u[i,g]))
+    """
+    sizes = {"i": 37, "j": 53, "d": 10, "c": 18, "g": 18}
+    shapes = {"x": (53, 10), "shift": (18,)}
+    kernel = es.compile(text, sizes, shapes=shapes, target="cuda", **fusing("FLOAT64"))
+    workload = make_formula(text, sizes, shapes).workload(np.dtype(float))
+    check(kernel, workload, inputs_of(workload, float), "FLOAT64")
+    assert fusing.methods
 
 
 @slow

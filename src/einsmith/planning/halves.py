@@ -19,6 +19,7 @@ from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
 
 _VECTOR = 8  # Rows of halves start on a multiple of so many elements.
+_MOST_MEMORY = 1 / 8  # The halves may take this share of the card's.
 _WORTH_MEMORY = 0.9  # In halves, a product may take at most this share of its time as it was.
 
 # The high half is rounded from just short of the value, so that it cannot overflow, and the low
@@ -71,7 +72,11 @@ def in_halves(
         )
         product = replace(statement, terms=(Term((a.factor, b.factor), statement.terms[0].scale),))
         statements = [*a.statements, *b.statements, product]
-        if (total := cycles(statements)) < least:
+        held = sum(layouts[x].bytes for x in {y.output.tensor for y in statements[:-1]})
+        if (
+            held <= _MOST_MEMORY * target.traits.memory_bytes
+            and (total := cycles(statements)) < least
+        ):
             best, least = statements, total
     for name in layouts.keys() - known - {x.output.tensor for x in best}:
         del layouts[name]

@@ -9,8 +9,19 @@ from dataclasses import replace
 from math import frexp
 from typing import NamedTuple
 
-from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement, Term
+from einsmith.ir import (
+    Access,
+    Affine,
+    Apply,
+    Constant,
+    Expression,
+    IndexValue,
+    Sizes,
+    Statement,
+    Term,
+)
 from einsmith.ir.dtypes import FLOAT16, DType, summed_in
+from einsmith.ir.expressions import leaves_in
 from einsmith.planning.cascades.masks import TileMask, mask_of
 from einsmith.planning.cascades.passes import Passes, in_passes
 from einsmith.planning.cascades.regions import Region, accesses_of, space_of, without_terms
@@ -19,7 +30,7 @@ from einsmith.planning.groups import is_plain
 from einsmith.planning.temporaries import Tensors
 
 MOST_WIDTH = 256
-_MOST_EXTENT = 1 << 24  # Subscripts then fit 32 bits.
+_MOST_SUBSCRIPT = 1 << 30
 
 
 class RowProgram(NamedTuple):
@@ -59,7 +70,7 @@ def row_program(region: Region, tensors: Tensors) -> RowProgram | None:
     sizes, products = tensors.sizes, [x for x in region.statements if len(x.factors) == 2]
     if region.summed or len(region.columns) != 1 or region.anchor.dtype.kind != "f":
         return None
-    if any(sizes[index] > _MOST_EXTENT for x in region.statements for index in space_of(x)):
+    if not all(_fits_32_bits(statement, sizes) for statement in region.statements):
         return None
 
     def shared_operands(row: str) -> int:
@@ -85,6 +96,14 @@ def row_program(region: Region, tensors: Tensors) -> RowProgram | None:
     program = RowProgram(region, rows, column, exact, None, (), TileMask(), stored, region.own)
     one_pass = in_one_pass(region, column, tensors)
     return _with_one_pass(program, one_pass, sizes) if one_pass else program
+
+
+def _fits_32_bits(statement: Statement, sizes: Sizes) -> bool:
+    """Returns whether its subscripts do, even in a tile's padding."""
+    subscripts = [y for x in accesses_of(statement) for y in x.subscripts]
+    subscripts += [x.subscript for x in leaves_in(statement.epilogue) if isinstance(x, IndexValue)]
+    padded = {index: sizes[index] + MOST_WIDTH for index in space_of(statement)}
+    return all(abs(end) < _MOST_SUBSCRIPT for x in subscripts for end in x.range(padded))
 
 
 def _with_one_pass(program: RowProgram, one_pass: OnePass, sizes: Sizes) -> RowProgram:
