@@ -274,8 +274,8 @@ struct TiledConstants {
     static constexpr int DIGITS = 3, EXTRAS = 0, BOUNDS_OF_A = 0, BOUNDS_OF_B = 0,
         BLOCKS_PER_SM = 4, TILE_ROWS = 32, TILE_COLUMNS = 64, TILE_K = 32, SLICE_K = 4,
         LANES_DOWN = 8, LANES_ACROSS = 4, STAGES = 3, TABLE_STEPS = 4, ADJACENT_COLUMNS = 2,
-        STAGED_COLUMNS = 64, STAGED_TOGETHER = 2, RESULT_VECTOR = 4, THREADS = 128, WARP_ROWS = 32,
-        WARP_COLUMNS = 16, ADJACENT_ROWS = 1;
+        STAGED_COLUMNS = 64, STAGED_TOGETHER = 2, RESULT_VECTOR = 4, STORED_ROWS = 1,
+        THREADS = 128, WARP_ROWS = 32, WARP_COLUMNS = 16, ADJACENT_ROWS = 1;
     struct OperandA {
         using Type = float;
         static constexpr auto COPY = Copy::ASYNC;
@@ -655,15 +655,19 @@ template <int ROWS, int THREAD_COUNT, bool PREDICATED>
 static DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
                                  const Staged *staging, const EntryOfC *rows,
                                  const EntryOfC *columns, int column_count, int thread) {
-    UNROLL_BY(4) for (int i = thread; i < ROWS * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
+    constexpr int APART = ROWS; /* A thread writes its column in several rows. */
+    UNROLL_BY(4) for (int i = thread; i < APART * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
         const auto [run, in_run] = divide(i, shape.run);
-        const unsigned row = (unsigned)run % ROWS;
-        const unsigned column = ((unsigned)run / ROWS * (int)shape.run.value + in_run)
+        const unsigned column = ((unsigned)run / APART * (int)shape.run.value + in_run)
             * RESULT_VECTOR;
-        const EntryOfC down = rows[row], across = columns[column];
-        const Staged *from = staging + (row * (int)shape.staging_pitch + column);
-        if (!PREDICATED || (down.remaining() && across.remaining() >= 1))
-            write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
+        const EntryOfC across = columns[column];
+        UNROLL for (int part = 0; part < STORED_ROWS; part++) {
+            const unsigned row = (unsigned)run % APART + part * APART;
+            const EntryOfC down = rows[row];
+            const Staged *from = staging + (row * (int)shape.staging_pitch + column);
+            if (!PREDICATED || (down.remaining() && across.remaining() >= 1))
+                write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
+        }
     }
 }
 

@@ -83,12 +83,11 @@ static DEVICE void write_vector(const Shape &shape, const Call &call, const Task
     store(to, convert_each<TypeOfC>(values));
 }
 
-/* A thread writes its column in STORED_ROWS rows, which share the work of finding it. */
 template <int ROWS, int THREAD_COUNT, bool PREDICATED>
 static DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
                                  const Staged *staging, const EntryOfC *rows,
                                  const EntryOfC *columns, int column_count, int thread) {
-    constexpr int APART = ROWS / STORED_ROWS;
+    constexpr int APART = ROWS / STORED_ROWS; /* A thread writes its column in several rows. */
     UNROLL_BY(EXTRAS ? 1 : 4 / STORED_ROWS)
     for (int i = thread; i < APART * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
         const auto [run, in_run] = divide(i, shape.run);
