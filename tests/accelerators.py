@@ -71,7 +71,7 @@ def random_nest(rng, most_macs, kinds=("gemm", "conv", "conv", "tconv", "odd")):
 
 
 def random_architecture(rng, nest, most_memories=4):
-    """With tiny buffers and bandwidths, so that they bind."""
+    """Its buffers and bandwidths are tiny, so that they bind."""
     names = sorted({x.alias for x in nest.dimensions})
     leaks = rng.random() < 0.3
 

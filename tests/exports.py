@@ -73,7 +73,7 @@ class Export:
 
 
 def random_problem(rng, kind):
-    """And a type that it can have."""
+    """Returns a problem of that kind, and a type that it can have."""
     floats = ["float32", "float64", "float64", "float16", "bfloat16", "complex64", "complex128"]
     if kind == "contraction":
         text, shapes = random_pair(rng, 200_000, [*PAIR_ROLES, (0,), (1,)])

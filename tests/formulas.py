@@ -12,8 +12,8 @@ NAN, INF = np.nan, np.inf
 class Case(NamedTuple):
     text: str
     sizes: dict
-    given: dict  # None for an input that is left out
-    expected: object  # of the last line's tensor
+    given: dict  # An input that is left out has None.
+    expected: object  # This is the value of the last line's tensor.
     dtype: str = "float32"
 
     def arrays(self):

@@ -41,7 +41,7 @@ BUILDS = {
 
 class Case(NamedTuple):
     schedule: CpuSchedule
-    arrays: tuple  # A, B, C and the epilogue's
+    arrays: tuple  # These are A, B, C and the epilogue's arrays.
     expected: np.ndarray
     scales: Scales = UNSCALED
     a_origin: int = 0

@@ -1,4 +1,4 @@
-"""Random contractions, and a reference for them that shares no code with einsmith."""
+"""Helpers that most tests share: seeds, random operands, a reference, and ways to run einsmith."""
 
 import io
 import math
@@ -43,7 +43,7 @@ def small_integers(rng, shape, dtype):
 
 
 def with_random_strides(rng, array, gap=99):
-    """The same values, in a permuted, stepped or reversed view of a buffer full of `gap`."""
+    """Returns the same values, as a permuted, stepped or reversed view of a buffer of `gap`."""
     nesting = rng.permutation(array.ndim)
     steps = [int(rng.choice([1, 1, 1, 1, 2, -1])) for _ in nesting]
     padded = [array.shape[axis] * abs(step) for axis, step in zip(nesting, steps, strict=True)]
@@ -56,7 +56,7 @@ def with_random_strides(rng, array, gap=99):
 
 
 def random_pair(rng, most_work=400_000, roles=PAIR_ROLES):
-    """Subscripts of two operands, and each operand's shape."""
+    """Returns the subscripts of two operands, and each operand's shape."""
     while True:
         labels = string.ascii_lowercase[: rng.integers(1, 8)]
         sizes = {label: int(rng.choice(EXTENTS)) for label in labels}
@@ -71,14 +71,14 @@ def random_pair(rng, most_work=400_000, roles=PAIR_ROLES):
 
 
 def reference(subscripts, *operands):
-    """NumPy's plain loop, in the widest type."""
+    """Runs NumPy's plain loop, in the widest type."""
     wide = complex if any(np.iscomplexobj(x) for x in operands) else float
     return np.einsum(subscripts, *(np.asarray(x).astype(wide) for x in operands))
 
 
 def run_python(code, timeout=120, **variables):
     """Runs a script in a new process; a variable set to None is removed."""
-    if variables.get("EINSMITH_CC") == NO_COMPILER:  # or kernels would come from the suite's cache
+    if variables.get("EINSMITH_CC") == NO_COMPILER:  # Kernels must not come from the suite's cache.
         variables.setdefault("EINSMITH_CACHE_DIR", os.devnull)
     environment = {k: str(v) for k, v in (os.environ | variables).items() if v is not None}
     done = subprocess.run(
@@ -118,7 +118,7 @@ def invoke(*arguments, status=0):
 
 
 def page_text(page):
-    """The tags of an HTML page, and its text as a reader sees it."""
+    """Returns the tags of an HTML page, and its text as a reader sees it."""
     parser, tags, texts = HTMLParser(), set(), []
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed(page)

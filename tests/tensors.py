@@ -13,19 +13,19 @@ def integers(*shapes, dtype=torch.float64):
 
 
 def assert_same(ours, theirs):
-    """In shape, type and every value; of tensors, or of collections of them."""
+    """Compares tensors, or collections of them, in shape, type and every value."""
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def with_gradients(function, inputs):
-    """The result, and the gradients of its squared norm."""
+    """Returns the result, and the gradients of its squared norm."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     result = function(*leaves)
     return result, torch.autograd.grad(result, leaves, result.detach())
 
 
 def operators_run(function):
-    """The names of the operators that had real work, outermost ones only."""
+    """Returns the names of the outermost operators that had real work."""
     with torch.profiler.profile() as profile:
         function()
     events = [x for x in profile.events() if x.name.startswith("einsmith::")]

@@ -34,7 +34,7 @@ DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.sp
 
 
 def imports_in(text, package):
-    """Each as its path below `einsmith`, however it is spelled and wherever it stands."""
+    """Returns the path of each import below `einsmith`, whatever its spelling and its place."""
     names = []
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import):
@@ -48,7 +48,7 @@ def imports_in(text, package):
 
 @cache
 def all_imports():
-    """Pairs of the importer's path and the imported one's."""
+    """Returns pairs of the importer's path and the imported one's."""
     pairs = []
     for file in SOURCE.rglob("*.py"):
         own = file.relative_to(SOURCE).with_suffix("").parts

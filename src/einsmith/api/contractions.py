@@ -185,7 +185,7 @@ def tensordot(
     a_shape, b_shape = shape_of(a, 0), shape_of(b, 1)
     if sparse.handler_of((a, b)):  # Their blocks must line up, which says more than their extents.
         a_shape, b_shape = (1,) * len(a_shape), (1,) * len(b_shape)
-    if is_intercepted((a, b)):  # the extents may be symbols
+    if is_intercepted((a, b)):  # The extents may be symbols.
         a_shape, b_shape = map(adapter().example_of, (a_shape, b_shape))
     options = PLAIN if precision is None else Options(policy=_policy(True, precision))
     return _route(tensordot_subscripts(a_shape, b_shape, axes), (a, b), options)

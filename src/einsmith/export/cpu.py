@@ -65,7 +65,7 @@ def _is_as_fast(workload: Workload, short: CpuTarget, usual: CpuTarget, policy: 
 
 
 def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:
-    """In the order of the plan."""
+    """Returns the axes in the order in which the C plan lists them."""
     if isinstance(schedule, CpuSchedule):
         return [axis for group in schedule.groups for axis in group.axes]
     return [

@@ -22,8 +22,8 @@ from einsmith.planning.rewriting import map_accesses
 from einsmith.targets.cpu.source import sum_type_for
 from einsmith.targets.gpu.devices import Device
 
-_MOST_SPANNED = "1e17"  # So many elements of any type have offsets that fit in 64 bits.
-_LEAST_GUIDE = 2  # the planner drops an index that has one value
+_MOST_SPANNED = "1e17"  # This many elements of any type have offsets that fit in 64 bits.
+_LEAST_GUIDE = 2  # The planner drops an index that has one value.
 
 _C_TYPES = {
     "float16": "uint16_t",
@@ -43,7 +43,7 @@ _CUDA_TYPES = {
 
 
 def runtime_of(device: Device | None) -> str:
-    """What the names in a GPU's runtime start with."""
+    """Returns the prefix of the names in a GPU's runtime."""
     return "" if not device else "hip" if device.gfx else "cuda"
 
 
@@ -53,7 +53,7 @@ class ArrayParameter(NamedTuple):
     layout: Layout
     is_read: bool
     is_written: bool
-    nesting: tuple[int, ...]  # its axes, fastest first
+    nesting: tuple[int, ...]  # These are its axes, the fastest first.
     is_table: bool = False  # Whether it is an index array.
 
     @property
@@ -82,12 +82,12 @@ class Interface:
     device: Device | None
     is_dynamic: bool
     is_column_major: bool
-    guides: dict[str, int]  # the sizes that were given
+    guides: dict[str, int]  # These are the sizes that the user gave.
     workload: Workload
     arrays: list[ArrayParameter]
-    extents: dict[str, int]  # the arguments, with their guides
-    ties: list[tuple[str, str]]  # arguments that must be equal
-    derived: dict[str, str]  # other extents, as C expressions
+    extents: dict[str, int]  # These extents are arguments, and each has its guide.
+    ties: list[tuple[str, str]]  # The two arguments of each pair must be equal.
+    derived: dict[str, str]  # The other extents are these C expressions.
     suffix: str = ""  # In a library, this ends the names of the function's own helpers.
     scales: tuple[str, ...] = ()  # These name alpha and beta, if it takes them.
     strides: tuple[Stride, ...] = ()  # These are among the extents.
@@ -226,7 +226,7 @@ class Interface:
         return _own_names(self.name)
 
     def names(self) -> Names:
-        """For the variables of a function that takes these arguments."""
+        """Returns a source of variables' names that clash with none of these arguments."""
         return Names([*self.own_names, *self.arguments, *self.derived, *self.scales])
 
 
@@ -311,8 +311,10 @@ class _LateSizes:
         self.ties: list[tuple[str, str]] = []
         self.derived: dict[str, str] = {}
         self._sizes = dict(workload.sizes)
-        self._subscripts: dict[tuple[str, int], list[Affine]] = {}  # of each tensor's axes
-        self._spanning: dict[tuple[str, int], list[str]] = {}  # the indices that have its extent
+        # The keys of these two are a tensor's name and one of its axes.
+        self._subscripts: dict[tuple[str, int], list[Affine]] = {}
+        # These indices have the axis's extent.
+        self._spanning: dict[tuple[str, int], list[str]] = {}
         for access in workload.accesses():
             for axis, subscript in enumerate(access.subscripts):
                 self._subscripts.setdefault((access.tensor, axis), []).append(subscript)

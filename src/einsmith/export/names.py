@@ -18,7 +18,7 @@ close open read write
 """.split()  # noqa: SIM905
 # The Fortran modules have these from iso_c_binding, in any letter case.
 _C_BINDING = re.compile(r"(?i)c_(associated|bool|char|f_pointer|(fun)?(loc|ptr)|long|short|sizeof)")
-_KERNEL_CONTRACT = ("arrays", "needs", "should_stop", "worker")  # in kernels/call.h
+_KERNEL_CONTRACT = ("arrays", "needs", "should_stop", "worker")  # kernels/call.h declares these.
 
 # What CUDA's and HIP's headers declare, and the macros of the GPU kernels.
 _ON_GPU = re.compile(

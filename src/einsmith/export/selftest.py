@@ -30,9 +30,9 @@ from einsmith.ir.expressions import OPERATORS, accesses_in, takes_complex, whole
 from einsmith.ir.statements import REDUCTIONS
 from einsmith.targets.initialisers import number
 
-_LONGEST_PLAIN_SUM = 100_000  # a longer one of many factors is taken a pair at a time
+_LONGEST_PLAIN_SUM = 100_000  # A longer sum of many factors is taken a pair at a time.
 
-# Of the largest result; and the largest number that the type holds.
+# A tolerance is a fraction of the largest result.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2, "float32": 1e-4, "complex64": 1e-4}
 _TF32_TOLERANCE, _DOUBLE_TOLERANCE = 1e-2, 1e-11
 _LARGEST = {"float16": 6e4, "float64": 1e308, "complex128": 1e308}
@@ -127,7 +127,8 @@ class _Reference:
         self._prefix = prefix  # In a library, this keeps its functions' names apart from others'.
         self.functions: list[_Function] = []
         self.memos = 0
-        self.latest: dict[str, str] = {}  # the function that gives each tensor's values by now
+        # It names the function that now gives each tensor's values.
+        self.latest: dict[str, str] = {}
         self._workload, self._names = interface.workload, interface.names()
         self._sizes, self._is_complex = interface.workload.sizes, interface.dtype.kind == "c"
         for at, array in enumerate(interface.arrays):
@@ -139,9 +140,9 @@ class _Reference:
             self._add(statement, self._workload.shape_of(statement.output.tensor))
 
     def position(self, array: ArrayParameter) -> list[str]:
-        """The subscripts of the element at `es_at` in memory."""
+        """Returns the subscripts of the element at `es_at` in memory."""
         layout = array.layout
-        if 0 in layout.shape:  # there is no such element, and compilers refuse to divide by zero
+        if 0 in layout.shape:  # There is no such element, and compilers refuse to divide by zero.
             return ["es_at"] * len(layout.shape)
         steps = [stride // layout.dtype.itemsize for stride in layout.strides]
         return [

@@ -32,7 +32,7 @@ class Problem:
 
     @property
     def elements(self) -> int:
-        """In the operands and the result together."""
+        """Counts the elements of the operands and the result together."""
         tensors = (*self.subscripts.inputs, self.subscripts.output)
         return sum(prod(self.shape_of(labels)) for labels in tensors)
 

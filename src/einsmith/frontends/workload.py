@@ -10,7 +10,7 @@ from einsmith.ir import Access, Program, Sizes
 from einsmith.ir.layouts import Layout, Layouts, Shape
 
 MAX_ARRAY_BYTES = 1 << 48  # All that a usual 64-bit processor can address.
-MAX_RESIDUES = 1 << 22  # of a scatter's stride, which planning visits one by one
+MAX_RESIDUES = 1 << 22  # Planning visits the residues of a scatter's stride one by one.
 
 
 class Caption(NamedTuple):
@@ -26,16 +26,18 @@ class Workload:
     text: str
     program: Program
     sizes: Sizes
-    inputs: tuple[str, ...]  # in order of first appearance; an array that `+=` changes is one
-    shapes: Mapping[str, Shape]  # of the inputs, and of whatever is only ever added to
-    nestings: Mapping[str, Sequence[int]] = field(default_factory=dict)  # axes, fastest first
+    # The inputs are in order of first appearance. An array that `+=` changes is one of them.
+    inputs: tuple[str, ...]
+    shapes: Mapping[str, Shape]  # The inputs have these, as does whatever is only ever added to.
+    # A nesting lists a tensor's axes, the fastest first.
+    nestings: Mapping[str, Sequence[int]] = field(default_factory=dict)
     caption: Caption | None = None
-    finite: frozenset[str] = frozenset()  # constants that are known to hold no infinity or NaN
-    constants: frozenset[str] = frozenset()  # inputs that are the same in every call
+    finite: frozenset[str] = frozenset()  # These constants are known to hold no infinity or NaN.
+    constants: frozenset[str] = frozenset()  # These inputs are the same in every call.
 
     @property
     def arguments(self) -> list[str]:
-        """The tensors that a caller provides: the inputs, and then the other outputs."""
+        """Lists the tensors that a caller provides: the inputs, and then the other outputs."""
         return list(dict.fromkeys((*self.inputs, *self.program.outputs)))
 
     def accesses(self) -> list[Access]:
@@ -93,5 +95,5 @@ class Workload:
 
     @cached_property
     def changed(self) -> list[str]:
-        """The inputs that the program adds to."""
+        """Lists the inputs that the program adds to."""
         return [name for name in self.inputs if name in self._first_writes]

@@ -111,7 +111,7 @@ class Constant:
 
 @dataclass(frozen=True, slots=True)
 class Total:
-    """In an epilogue, the sum of the statement's terms."""
+    """In an epilogue, this stands for the sum of the statement's terms."""
 
     def __str__(self) -> str:
         return "total"

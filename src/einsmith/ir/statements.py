@@ -79,7 +79,7 @@ class Statement:
 
     @property
     def extras(self) -> tuple[Access, ...]:
-        """The distinct reads of the epilogue."""
+        """Lists the distinct reads of the epilogue."""
         return () if self.epilogue is TOTAL else tuple(dict.fromkeys(accesses_in(self.epilogue)))
 
     @property
@@ -152,7 +152,7 @@ class Fused:
 
     @property
     def extras(self) -> tuple[Access, ...]:
-        """The distinct reads of the results, but for the sums."""
+        """Lists the distinct reads of the results, but for the sums."""
         sums = {each.output for each in self.sums}
         return tuple({x: 0 for each in self.results for x in each.extras if x not in sums})
 

@@ -17,7 +17,7 @@ LayerTasks: TypeAlias = Mapping[NetworkLayer, Task]
 def map_on_each(
     network: LayerList, cuts: LayerCuts, designs: Sequence[LayerTasks], goal: Goal
 ) -> list[DesignOutcome]:
-    """The tasks of the first design get a mapping at any time limit."""
+    """Returns each design's outcome. The first design gets its mappings at any time limit."""
     distinct = {_key(task): task for tasks in designs for task in tasks.values()}
     needed = len({_key(x) for x in designs[0].values()})
     outcomes = dict(zip(distinct, solve(list(distinct.values()), goal, needed), strict=True))

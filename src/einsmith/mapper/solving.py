@@ -19,7 +19,7 @@ from einsmith.runtime.memory import usable_memory
 from einsmith.runtime.threads import get_num_threads
 
 _MOST_WORKERS = 8  # They share the memory limit.
-_SECONDS_A_LOOK = 0.25
+_PROGRESS_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def solve(
     stop, end = interrupted or Event(), perf_counter() + goal.time_limit
     not_searched = ValueError("not searched: time ran out")
     outcomes: list[SearchOutcome | ValueError] = [not_searched] * len(tasks)
-    shares = [0.0] * len(tasks)  # So much of each search is done.
+    shares = [0.0] * len(tasks)  # Each is the fraction of its search that is done.
 
     def work(waiting: Sequence[int], turn: int, workers: int) -> None:
         at, start, before = waiting[turn], perf_counter(), outcomes[waiting[turn]]
@@ -109,7 +109,7 @@ def _on_threads(
         try:
             for job in jobs:
                 futures.append(pool.submit(job))
-            while wait(futures, _SECONDS_A_LOOK).not_done:
+            while wait(futures, _PROGRESS_SECONDS).not_done:
                 look()
         except KeyboardInterrupt:
             interrupted.set()

@@ -27,7 +27,7 @@ def picture(png: bytes, description: str, width: int) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: int = 0) -> str:
-    """The first so many columns hold `numbers`."""
+    """Returns an HTML table, of which the first `numbers` columns hold numbers."""
 
     def row_of(tag: str, cells: Sequence[str], style: str = "") -> str:
         styles = [f"{_CELL};text-align:right;white-space:nowrap"] * numbers

@@ -31,7 +31,7 @@ def is_binding_asked() -> bool:
 
 
 def unbind_this_thread() -> None:
-    """For a thread of our own, as it starts. The programs that it runs inherit its cores."""
+    """Lets a new thread of our own, and the programs that it runs, use all the usable cores."""
     if is_binding_asked():
         with suppress(OSError):  # The cores may have been taken from the process since.
             os.sched_setaffinity(0, usable_cores())
@@ -50,7 +50,8 @@ def places_of(runtime: ctypes.CDLL) -> list[Cores]:
         cores = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
         runtime.omp_get_place_proc_ids(place, cores)
         places.append(frozenset(cores))
-    if os.sched_getaffinity(0) != own:  # LLVM's runtime binds a thread when first asked anything
+    # LLVM's runtime binds a thread when it is first asked anything.
+    if os.sched_getaffinity(0) != own:
         os.sched_setaffinity(0, own)
     return places
 

@@ -46,14 +46,14 @@ def is_on_gpu(given: Any) -> bool:
 
 
 def place_of(given: Any) -> str:
-    """As PyTorch would name it."""
+    """Returns the array's device, as PyTorch would name it."""
     if is_tensor(given):
         return str(given.device)
     return f"cuda:{given.device.id}" if is_on_gpu(given) else "cpu"
 
 
 def resolved(given: Any) -> Any:
-    """The same object, unless its memory holds other values than it stands for."""
+    """Returns the array itself, or a copy if it is lazily conjugated, negated or byte-swapped."""
     if is_tensor(given):
         return given.resolve_conj().resolve_neg() if given.is_conj() or given.is_neg() else given
     if isinstance(given, np.ndarray) and not given.dtype.isnative:
@@ -70,7 +70,7 @@ class NeedsGradient(NeedsAdapter, ValueError):
 
 
 class HasNoValues(NeedsAdapter, TypeError):
-    """Of a tensor on the meta device, or one whose class handles each operator itself."""
+    """The tensor is on the meta device, or its class handles each operator itself."""
 
 
 def refuse_gradient(tensor: Any, name: str) -> None:
@@ -98,7 +98,7 @@ def adopt(given: Any, name: str) -> HostArray:
         return _adopt_tensor(given, name)
     if isinstance(getattr(given, "__cuda_array_interface__", None), dict):
         raise TypeError(f"{name} is on a GPU, where einsmith takes PyTorch and CuPy arrays only")
-    if holds_tensors(given):  # NumPy would call `Tensor.numpy` on each
+    if holds_tensors(given):  # NumPy would call `Tensor.numpy` on each.
         given = [adopt(resolved(x), name).array for x in given]
     try:
         array = dlpack.read(given, name) if dlpack.is_offered(given) else np.asarray(given)
@@ -174,7 +174,10 @@ def model_of(inputs: Sequence[Any]) -> Any:
 
 
 def like(model: Any, result: Array) -> Any:
-    """With no model it is a NumPy array, or a scalar for rank 0. The model is not a tensor."""
+    """Returns the result as an array of the model's library, which is not PyTorch.
+
+    With no model it is a NumPy array, or a scalar for rank 0.
+    """
     if model is not None:
         return dlpack.hand_over(result, model)
     if result.dtype == BFLOAT16:

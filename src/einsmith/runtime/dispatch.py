@@ -68,7 +68,7 @@ def call(
 
 @dataclass(frozen=True, slots=True)
 class _PlanKey:
-    """Only the first two are hashed, since hashing a whole program takes long."""
+    """Only the first two fields are hashed, since hashing a whole program takes long."""
 
     text: str
     layouts: tuple[Layout, ...]

@@ -12,10 +12,10 @@ from functools import cache
 from einsmith.runtime import affinity
 
 _ENTRY_POINTS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_FORKED_WITHOUT_EXEC = 0x40  # This is Linux's PF_FORKNOEXEC.
 _BIND_TO_PRIMARY = 2  # It is OpenMP's `omp_proc_bind_primary`.
 
-team = (ctypes.c_void_p * len(_ENTRY_POINTS))()  # `team` in pool.h
+team = (ctypes.c_void_p * len(_ENTRY_POINTS))()  # This is `team` in pool.h.
 
 
 @cache

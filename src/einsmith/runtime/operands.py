@@ -79,7 +79,7 @@ class Operands(ABC):
         return None
 
     def bare_call_into(self, executor: Executor) -> Callable[..., Any] | None:
-        """The same for an `out`, which comes last. It returns None if it may not write there."""
+        """Returns a bare call that takes `out` last, and gives None if it may not write there."""
         return None
 
     @abstractmethod

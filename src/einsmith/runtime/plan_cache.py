@@ -14,7 +14,8 @@ ENTRY_BYTES = 3 << 10
 SHORTCUT_BYTES = 1 << 10
 
 entries: dict[Hashable, Any] = {}
-shortcuts: dict[Hashable, Any] = {}  # the bare calls of some entries, which no profile would see
+# These are the bare calls of some entries. No profile would see them.
+shortcuts: dict[Hashable, Any] = {}
 
 _oldest_first: deque[tuple[Hashable, int]] = deque()
 _total_bytes = 0
@@ -34,7 +35,7 @@ def _count(key: Hashable, size: int) -> None:
     _total_bytes += size
     if _total_bytes <= MAX_BYTES:
         return
-    with suppress(IndexError):  # another thread may be clearing
+    with suppress(IndexError):  # Another thread may be clearing the cache.
         while _total_bytes > MAX_BYTES and len(_oldest_first) > 2:
             oldest, size = _oldest_first.popleft()
             entries.pop(oldest, None)
@@ -43,17 +44,17 @@ def _count(key: Hashable, size: int) -> None:
 
 
 def offer_shortcut(key: Hashable, call: Any) -> None:
-    """For the entry of that key."""
+    """Adds a shortcut for the entry that has this key."""
     shortcuts[key] = call
-    if recording.listeners or key not in entries:  # another thread came between
+    if recording.listeners or key not in entries:  # Another thread came between.
         shortcuts.pop(key, None)
 
 
 def remember_shortcut(key: Hashable, call: Any) -> None:
-    """For a call that has no entry, since it needs no plan."""
+    """Adds a shortcut for a call that has no entry, since it needs no plan."""
     _count(key, SHORTCUT_BYTES)
     shortcuts[key] = call
-    if recording.listeners:  # another thread came between
+    if recording.listeners:  # Another thread came between.
         shortcuts.pop(key, None)
 
 

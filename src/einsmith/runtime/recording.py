@@ -31,7 +31,7 @@ class Interval(Protocol):
 
 class RecordedCall:
     describe: Callable[[], "Work"] | None = None
-    runs = 1  # 0 for `compile`
+    runs = 1  # It is 0 for `compile`, which only plans.
     seconds = 0.0  # This is the host's time, without the planning.
     interval: Interval | None = None  # On a GPU, this counts instead.
     planning_seconds = 0.0

@@ -30,12 +30,12 @@ class Work(NamedTuple):
 
     text: str
     sizes: tuple[tuple[str, int], ...]
-    shapes: tuple[Shape | None, ...]  # None for an input that is left out
+    shapes: tuple[Shape | None, ...]  # An input that is left out has None.
     dtype: DType
     route: str
     place: Place
     flops: int
-    bytes: int  # of one pass over the operands and results
+    bytes: int  # One pass over the operands and results moves this many.
 
 
 def flops_of(multiplications: int, dtype: DType, has_two_factors: bool = True) -> int:
@@ -80,7 +80,10 @@ def work_of(plan: Plan, place: Place) -> Work:
 
 
 def useful_flops(plan: Plan) -> int:
-    """As written, a product of three has too many; as planned, a scatter multiplies padding."""
+    """Counts the operations as written or as planned, whichever are fewer.
+
+    As written, a product of three has too many. As planned, a scatter multiplies padding.
+    """
     workload = plan.workload
     dtype = plan.layouts[workload.program.outputs[0]].dtype
     written = in_order(Launch(statement, None) for statement in workload.program.statements)

@@ -200,7 +200,7 @@ class FileFolder:
     def _folded_function(
         self, function: CStatement, is_fixed: bool
     ) -> tuple[CStatement, frozenset[int]]:
-        """Also returns the places of the parameters that it has lost."""
+        """Returns the folded function, and the places of the parameters that it has lost."""
         head, dead, lost = function.head, self._unread, frozenset[int]()
         if not is_fixed:
             read, names = read_by(function.body), parameters_of(function)

@@ -66,7 +66,7 @@ def _einsum(lib: Any, subscripts: str, *operands: Any, **options: Any) -> Any:
     for hint in _HINTS:
         options.pop(hint, None)
     if options.get("out") is None:
-        options.pop("beta", None)  # PySCF ignores it then
+        options.pop("beta", None)  # PySCF ignores it if there is no `out`.
     return contract(subscripts, *operands, **options)
 
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 MOST_KINDS = 20_000
 _LEAST_GAIN = 0.1  # A smaller share of the host's time is within the model's error.
 _REPEATS_AHEAD = 8  # A call that has come again is expected this many times as often.
-_RISKED_SHARE = 0.01  # So much of the hosts' time may go to plans that never repay it.
-_REINVESTED = 0.5  # And so may this share of what has been gained.
+_RISKED_SHARE = 0.01  # This share of the hosts' time may go to plans that never repay it.
+_REINVESTED = 0.5  # This share of the time gained so far may be risked too.
 _FIRST_PLANS = 64  # These are made on trust, since nothing can be gained before them.
 _GAIN_TO_START_SECONDS = 0.02  # Loading the planner takes several times as long, but only once.
 
@@ -172,12 +172,12 @@ class CallReport:
 
     @property
     def taken(self) -> dict[str, int]:
-        """Each function's number of calls that ran on our kernels."""
+        """Counts each function's calls that ran on our kernels."""
         return {name: n for (name, why), n in self._calls().items() if why is Verdict.TAKEN}
 
     @property
     def left(self) -> dict[str, dict[str, int]]:
-        """Each function's number of calls that stayed with its library, by reason."""
+        """Counts each function's calls that stayed with its library, by reason."""
         reasons: dict[str, dict[str, int]] = {}
         for (name, why), calls in self._calls().most_common():
             if why is not Verdict.TAKEN:

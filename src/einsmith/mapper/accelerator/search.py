@@ -26,7 +26,7 @@ from einsmith.toolchain.libraries import load_library
 MAX_BYTES = 768 << 20
 
 _FRONT = 3  # This objective makes the C keep the whole Pareto front.
-_SLICE = 200_000  # So many transitions run between looks at the clock.
+_SLICE = 200_000  # This many transitions run between looks at the clock.
 _BEAM = 8  # The first few choices get a beam search of this width, to prune the exact one.
 _loading = Lock()
 

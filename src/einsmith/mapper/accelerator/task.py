@@ -50,7 +50,7 @@ class Task:
     bits: tuple[int, ...] | None = None  # They are by operand. Without them, a value is a word.
     remainders: bool = False  # If so, a dimension's last tile may be short.
     has_few_factors: bool = False  # If so, the search spreads a size only as it would tile it.
-    visits: int = 1  # So many runs add to the same outputs, and the costs are their mean.
+    visits: int = 1  # This many runs add to the same outputs, and the costs are their mean.
 
     def __post_init__(self) -> None:
         if self.remainders and self.is_factorflow:

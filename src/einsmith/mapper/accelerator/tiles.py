@@ -9,7 +9,7 @@ from einsmith.integers import round_up
 from einsmith.mapper.accelerator.nest import divisors
 from einsmith.mapper.accelerator.task import Task
 
-_UNSPLIT = 3  # So few steps, as along a 3 x 3 window, get no short tile.
+_UNSPLIT = 3  # A loop no longer than this, as along a 3 x 3 window, gets no short tile.
 
 
 def tile_sizes(task: Task, alias: str, step_counts: Iterable[int]) -> Iterator[tuple[int, ...]]:

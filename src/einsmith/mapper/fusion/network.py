@@ -32,7 +32,7 @@ QUICK_SEARCHES = 100
 def fuse_on_each(
     network: LayerList, designs: Sequence[TaskMaker], goal: Goal
 ) -> Iterator[DesignOutcome]:
-    """The designs share the time limit."""
+    """Yields each design's outcome. The designs share the time limit."""
     flow, end, interrupted = dataflow_of(network), perf_counter() + goal.time_limit, Event()
     network = replace(network, skipped=network.skipped + _between_layers(network, flow))
     for number, task_for in enumerate(designs):

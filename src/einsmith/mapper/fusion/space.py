@@ -21,10 +21,10 @@ _Tensors: TypeAlias = frozenset[int]
 
 
 class FusionLimits(NamedTuple):
-    layers: tuple[int, ...] = (8, 4, 2)  # So many may share a loop, at each depth.
+    layers: tuple[int, ...] = (8, 4, 2)  # At each depth, at most this many may share a loop.
     # If a loop could hold more tensors than this, it takes first those that save most traffic.
     loop_tensors: int = 4
-    whole_tensors: int = 4  # So many may stay in the buffer from one stage to the next.
+    whole_tensors: int = 4  # At most this many stay in the buffer from one stage to the next.
     lone_loops: int = 0  # A layer that is in fewer loops than this may have one of its own.
 
     def sharing(self, depth: int) -> int:

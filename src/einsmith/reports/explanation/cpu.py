@@ -39,7 +39,7 @@ def explain_for_cpu(plan: Plan) -> Explanation:
 
 
 def roofline_for(result_type: DType, threads: int) -> Facts:
-    """The rates that the cost model assumes."""
+    """Returns the rates that the cost model assumes."""
     machine, dtype = this_machine(), summed_in(result_type)
     lanes = machine.isa.vector_bytes / dtype.itemsize * (2 if dtype.kind == "c" else 1)
     gigacycles, memory = machine.gigahertz * threads, machine.costs.memory
@@ -140,7 +140,7 @@ def _fused_facts(fused: Fused, chosen: CpuFusedSchedule, threads: int) -> Facts:
 
 
 def _idea(schedule: CpuSchedule) -> tuple[Any, ...]:
-    """What tells one candidate from another."""
+    """Returns what tells one candidate from another."""
     vectors = schedule.groups[schedule.vector_group]
     along = [axis.indices for axis in vectors.axes[:1]]
     return schedule.family, schedule.swapped, along, schedule.is_wide, schedule.microkernel

@@ -22,7 +22,7 @@ class Report:
 
     @property
     def data(self) -> Facts:
-        """The same in dicts, lists, strings and numbers, with every row and nothing shortened."""
+        """Gives the report as plain data, with every row and nothing shortened."""
         elapsed = (self._end or perf_counter()) - self._start
         kinds, lumped = self._tallies.read()
         every = [lumped, *(tally for _, tally in kinds)]
@@ -87,5 +87,5 @@ def profile() -> Iterator[Report]:
         yield report
     finally:
         report._end = perf_counter()
-        if listener in recording.listeners:  # not in a forked child
+        if listener in recording.listeners:  # A forked child has no listeners.
             recording.listeners.remove(listener)

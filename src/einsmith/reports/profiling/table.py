@@ -12,7 +12,7 @@ _NUMBERS = ("time", "share", "calls", "each", "over floor", "planning")
 _HEADINGS = (*_NUMBERS, "route", "dtype", "contraction", "shapes")
 _MOST_ROWS = 20
 _WIDEST_CELL = 72
-_LONGEST_RUN = 4  # of equal extents that are written out
+_LONGEST_RUN = 4  # More equal extents than this are written as a power.
 
 
 def as_text(data: Facts) -> str:

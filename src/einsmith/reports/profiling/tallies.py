@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from einsmith.runtime.recording import Interval
 
 MAX_KINDS = 10_000
-_FEWEST_TO_COLLECT = 64  # calls that a GPU may not have finished
+_FEWEST_TO_COLLECT = 64  # A GPU's pending calls are collected once there are this many.
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class Tallies:
         self._lumped = Tally()
         self._on_gpu: list[tuple[Work, Interval]] = []
         self._collect_at = _FEWEST_TO_COLLECT
-        self._lock = threading.RLock()  # a signal's handler may contract too
+        self._lock = threading.RLock()  # A signal's handler may contract too.
 
     def add(self, work: Work, call: RecordedCall) -> None:
         with self._lock:
@@ -69,7 +69,7 @@ class Tallies:
         return sorted(self._kinds.items(), key=lambda kind: -kind[1].seconds)
 
     def read(self) -> tuple[list[tuple[Work, Tally]], Tally]:
-        """Each kind, the slowest first, and those that were lumped. This waits for the GPU."""
+        """Waits for the GPU. Returns each kind, the slowest first, and those that were lumped."""
         for _, interval in list(self._on_gpu):
             interval.wait()
         with self._lock:

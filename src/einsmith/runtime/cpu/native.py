@@ -25,7 +25,7 @@ _ENTRY_POINTS = (  # They are in the order of `python_api` in kernels/pool.h.
     "PyGILState_Ensure PyGILState_Release PyErr_Fetch PyErr_Restore "
     "PyErr_WriteUnraisable"
 )
-_DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
+_DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header.
 
 _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
@@ -33,7 +33,7 @@ _new_function = ctypes.PYFUNCTYPE(
 _libraries: dict[KernelKey | str, Any] = {}
 small_kernels: dict[DType, ctypes.PyDLL] = {}  # These are loaded, and so is the interpreter.
 _building = threading.RLock()  # Without it, each thread would start a compiler for the same kernel.
-_failures: dict[KernelKey | str, tuple[str, str | None]] = {}  # the cause and the remedy
+_failures: dict[KernelKey | str, tuple[str, str | None]] = {}  # Each has its cause and its remedy.
 
 
 def _renew_lock() -> None:
@@ -58,11 +58,12 @@ def load_kernels(keys: Iterable[KernelKey]) -> None:
 def _build(wanted: set[KernelKey | str]) -> None:
     missing = list(wanted - _libraries.keys() - _failures.keys())
     builders = [threading.Thread(target=_load_ahead, args=[x], daemon=True) for x in missing[1:]]
-    with suppress(RuntimeError):  # no thread can start while the interpreter exits
+    with suppress(RuntimeError):  # No thread can start while the interpreter exits.
         for builder in builders:
             builder.start()
     for key in missing[:1]:
-        with suppress(BuildInterruptedError):  # a handler let the program go on, so try again below
+        # If a signal's handler lets the program go on, the build is tried again below.
+        with suppress(BuildInterruptedError):
             _load(key)
     for builder in filter(threading.Thread.is_alive, builders):
         builder.join()
@@ -98,7 +99,8 @@ def _add_library(key: Any) -> None:
 
 
 def _load_library(source: str, flags: Sequence[str]) -> ctypes.PyDLL:
-    from einsmith.toolchain.libraries import load_library  # a third of the time to import einsum
+    # At the top, this import would take a third of the time to import `einsum`.
+    from einsmith.toolchain.libraries import load_library
 
     return load_library(source, flags, this_machine().name)
 
@@ -153,7 +155,8 @@ class AddressTables:
         self._memory, offset = aligned_memory(self.bytes)
         self.address, self.work = address_of_data(self._memory) + offset, address_of(library.work)
         library.prepare(plan_address, self.address)
-        self.tasks, self.scratch_bytes = (ctypes.c_int64 * 2).from_address(self.address)  # `needs`
+        # The C struct starts with its `needs`.
+        self.tasks, self.scratch_bytes = (ctypes.c_int64 * 2).from_address(self.address)
 
 
 class _Words(np.ndarray[Any, Any]):
@@ -176,7 +179,7 @@ def without_lock(run: Any) -> tuple[int, int]:
 
 
 def aligned_memory(size: int) -> tuple[Array, int]:
-    """A buffer, and the offset in it from which `size` bytes start on a cache line.
+    """Returns a buffer, and the offset from which `size` bytes start on a cache line.
 
     A fresh mapping is wide enough for whole huge pages, or its ends would take hundreds of faults.
     """

@@ -19,7 +19,7 @@ from einsmith.integrations.switch.ledger import Verdict, can_compile, count
 from einsmith.ir.dtypes import Array
 
 _LEAST_ORBITALS = 50  # A shorter transform would not repay its plans.
-_ROWS = 64  # So many matrices are transformed at a time.
+_ROWS = 64  # This many matrices are transformed at a time.
 _STRIPS, _STRIP_MULTIPLE = 4, 12  # A triangle is computed in strips of whole microkernels.
 
 
