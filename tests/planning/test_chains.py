@@ -10,7 +10,7 @@ from exports import Export
 from plans import plan_for
 
 import einsmith as es
-from einsmith.bench.chains import chains
+from einsmith.bench.generators.chains import chains
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.problem import make_problem
 from einsmith.ir.evaluate import evaluate

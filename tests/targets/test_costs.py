@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from einsmith.bench.mixed import any_pair
+from einsmith.bench.generators.mixed import any_pair
 from einsmith.frontends.problem import make_problem
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.targets.cpu import costs

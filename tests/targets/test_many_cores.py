@@ -10,7 +10,7 @@ import pytest
 from plans import plan_for
 
 import einsmith as es
-from einsmith.bench.mixed import mixed
+from einsmith.bench.generators.mixed import mixed
 from einsmith.bench.peers import Setting
 from einsmith.bench.suites import suite
 from einsmith.bench.worker import Worker

@@ -14,7 +14,7 @@ from standalone import WIDE
 from support import seeds, with_random_strides
 
 import einsmith as es
-from einsmith.bench import elements, pairs, stencils
+from einsmith.bench.generators import elements, pairs, stencils
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import read_problem
 from einsmith.ir.evaluate import evaluate

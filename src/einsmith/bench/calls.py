@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import einsmith
-from einsmith.bench.attention import AttentionProgram, attention_call
-from einsmith.bench.chains import best_path
+from einsmith.bench.generators.attention import AttentionProgram, attention_call
+from einsmith.bench.generators.chains import best_path
 from einsmith.bench.peers import OURS, Setting, is_chain
 from einsmith.bench.plain_c import LoopsInC, c_call
 from einsmith.bench.problems import result_shape

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from einsmith.bench.attention import AttentionProgram
+from einsmith.bench.generators.attention import AttentionProgram
 from einsmith.bench.plain_c import C_TYPES, LoopsInC
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from einsmith.bench.attention import AttentionProgram
+from einsmith.bench.generators.attention import AttentionProgram
 from einsmith.bench.peers import Setting
 from einsmith.bench.plain_c import LoopsInC
 from einsmith.frontends.presets import AnyProblem, Layer

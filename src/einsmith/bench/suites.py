@@ -4,12 +4,12 @@ import random
 from collections.abc import Callable
 from math import prod
 
-from einsmith.bench.attention import attention
-from einsmith.bench.chains import chains
-from einsmith.bench.elements import elements
-from einsmith.bench.mixed import any_pair, mixed, shuffled
-from einsmith.bench.pairs import pairs
-from einsmith.bench.stencils import stencils
+from einsmith.bench.generators.attention import attention
+from einsmith.bench.generators.chains import chains
+from einsmith.bench.generators.elements import elements
+from einsmith.bench.generators.mixed import any_pair, mixed, shuffled
+from einsmith.bench.generators.pairs import pairs
+from einsmith.bench.generators.stencils import stencils
 from einsmith.frontends.cases import Case, published
 from einsmith.frontends.presets import Layer, read_problem
 from einsmith.frontends.problem import Problem

@@ -1,9 +1,10 @@
 """Implements `einsmith bench`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -16,7 +17,7 @@ from einsmith.bench.peers import Setting, is_installed
 from einsmith.bench.plot import save_plot
 from einsmith.bench.problems import elements_of, own_dtype
 from einsmith.bench.processes import PeerFailure
-from einsmith.bench.races import RACES, Race, peers_of, races_of, run_races
+from einsmith.bench.races.runner import RACES, Race, peers_of, races_of, run_races
 from einsmith.bench.scaling import measure_scaling
 from einsmith.bench.suites import SUITES, suite
 from einsmith.cli import bench_report, options
@@ -31,6 +32,7 @@ from einsmith.frontends.convolution import Pass
 from einsmith.frontends.presets import PRESETS, Layer, in_variant
 from einsmith.ir.dtypes import BFLOAT16, name_of
 from einsmith.planning.target import precision_named
+from einsmith.reports.facts import Facts
 from einsmith.reports.figures import check_plot
 from einsmith.runtime.memory import check_memory
 from einsmith.runtime.targets import gpu_named
@@ -85,13 +87,7 @@ def bench(
     if problem == OVERHEADS and not sizes:
         if plot:
             raise ValueError("--plot draws the speed of cases, and overheads has none")
-        setting = _setting(dtype or "float64", target, precision, threads)
-        if setting.on_gpu:
-            raise ValueError(
-                "overheads is for the CPU; on a GPU every suite reports the host's time"
-            )
-        figures = measure_overheads(setting.threads)
-        (print_json if as_json else bench_report.print_overheads)(figures)
+        _bench_overheads(_setting(dtype or "float64", target, precision, threads), as_json)
         return
 
     if (name := problem.lower()) in RACES and not sizes:
@@ -99,10 +95,10 @@ def bench(
         if any(others):
             raise ValueError(f"{name} takes only --seed, --only, --quick, --peers and --threads")
         races = _select(races_of(name, seed), only)
-        races = races[::_QUICK_RACES] if quick else races
-        raced = run_races(races, _rivals(name, peers), threads, _with_progress)
-        (print_json if as_json else bench_report.print_races)(raced)
-        raise typer.Exit(not all(row["correct"] for row in raced["cases"]))
+        _bench_races(
+            races[::_QUICK_RACES] if quick else races, _rivals(name, peers), threads, as_json
+        )
+        return
 
     # MIOpenDriver lines and mixed cases bring their own types, and a run has one.
     runs: dict[Setting, list[Case]] = {}
@@ -122,12 +118,34 @@ def bench(
         ]
     except PeerFailure as failure:
         sys.exit(f"einsmith: cannot run the benchmark: {failure}")
+    _show(
+        reports, bench_report.print_scaling if scaling else bench_report.print_report, plot, as_json
+    )
+
+
+def _bench_overheads(setting: Setting, as_json: bool) -> None:
+    if setting.on_gpu:
+        raise ValueError("overheads is for the CPU; on a GPU every suite reports the host's time")
+    (print_json if as_json else bench_report.print_overheads)(measure_overheads(setting.threads))
+
+
+def _bench_races(races: Sequence[Race], peers: Sequence[str], threads: int, as_json: bool) -> None:
+    raced = run_races(races, peers, threads, _with_progress)
+    (print_json if as_json else bench_report.print_races)(raced)
+    if not all(row["correct"] for row in raced["cases"]):
+        raise typer.Exit(1)
+
+
+def _show(
+    reports: list[Facts], print_one: Callable[[Facts], None], plot: Path | None, as_json: bool
+) -> None:
+    """Prints and plots the reports. The command then fails if any case did."""
     result = {"runs": reports} if reports[1:] else reports[0]
     if as_json:
         print_json(result)
     else:
         for report in reports:
-            (bench_report.print_scaling if scaling else bench_report.print_report)(report)
+            print_one(report)
     if plot:
         save_plot(result, plot)
     if any("error" in row or row["correct"] is False for x in reports for row in x["cases"]):

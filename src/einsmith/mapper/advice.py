@@ -6,8 +6,8 @@ from einsmith.mapper.accelerator import binding, technology
 from einsmith.mapper.accelerator.nest import prime_powers
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.designs import Design
+from einsmith.mapper.layers import LayerList
 from einsmith.mapper.results import CostedResult
-from einsmith.mapper.workloads import LayerList
 
 
 def on_stray_names(network: LayerList, design: Design, chosen: Mapping[str, str]) -> list[str]:

@@ -20,6 +20,7 @@ from einsmith.mapper.accelerator.search import Objective
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.bits import OperandBits
 from einsmith.mapper.designs import Design, read_design, read_mapping, swept
+from einsmith.mapper.layers import LayerList, NetworkLayer
 from einsmith.mapper.layerwise import LayerCuts, map_on_each
 from einsmith.mapper.progress import search_progress
 from einsmith.mapper.results import (
@@ -32,7 +33,7 @@ from einsmith.mapper.results import (
 )
 from einsmith.mapper.solving import Goal
 from einsmith.mapper.timeloop import has_architecture, writing
-from einsmith.mapper.workloads import LayerList, NetworkLayer, read_network
+from einsmith.mapper.workloads import read_network
 
 MODELS = ("default", "factorflow")
 

@@ -14,7 +14,7 @@ from einsmith.mapper.accelerator.architecture import (
     Bytes,
 )
 from einsmith.mapper.accelerator.nest import MappedNest
-from einsmith.mapper.workloads import LayerList, NetworkLayer
+from einsmith.mapper.layers import LayerList, NetworkLayer
 from einsmith.models.graph import Contraction, Graph, Node
 
 MAX_BITS = 1024

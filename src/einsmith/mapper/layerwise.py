@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from einsmith.mapper.accelerator.task import Task
+from einsmith.mapper.layers import LayerList, NetworkLayer
 from einsmith.mapper.results import DesignOutcome, layer_result, network_result
 from einsmith.mapper.solving import Goal, SearchOutcome, solve
-from einsmith.mapper.workloads import LayerList, NetworkLayer
 
 # Each layer has some ways to run, and each way is a list of parts: the whole, or its bands.
 LayerCuts: TypeAlias = Sequence[Sequence[Sequence[NetworkLayer]]]

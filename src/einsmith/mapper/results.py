@@ -14,8 +14,8 @@ from einsmith.mapper.accelerator.mappings import FORMAT, mapping_text
 from einsmith.mapper.accelerator.search import FoundMapping, Objective
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.accelerator.technology import area_mm2
+from einsmith.mapper.layers import LayerList, NetworkLayer
 from einsmith.mapper.solving import SearchOutcome
-from einsmith.mapper.workloads import LayerList, NetworkLayer
 from einsmith.reports.facts import Facts
 
 JOULES = 1e-12  # This is one picojoule.

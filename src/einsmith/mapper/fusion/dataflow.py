@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from einsmith.ir import Access, Affine, Sizes
 from einsmith.ir.layouts import Shape
-from einsmith.mapper.workloads import NetworkLayer
+from einsmith.mapper.layers import NetworkLayer
 from einsmith.models.graph.views import AxisReach, InputView
 
 OUTPUT, RESIDUAL = "output", "residual"  # A use is one of these, or else a factor's position.

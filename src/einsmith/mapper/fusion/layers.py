@@ -14,7 +14,7 @@ from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.fusion.buffer import FusionBuffer, StreamingCost
 from einsmith.mapper.fusion.dataflow import OUTPUT, RESIDUAL, AxisDigit, TensorUse
 from einsmith.mapper.fusion.tiles import CostWeights, Extents, TilePrices, least_cost
-from einsmith.mapper.workloads import NetworkLayer
+from einsmith.mapper.layers import NetworkLayer
 
 TaskMaker: TypeAlias = Callable[[NetworkLayer], Task]
 _ByWay: TypeAlias = list[list[float]]

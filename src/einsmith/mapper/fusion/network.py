@@ -15,9 +15,9 @@ from einsmith.mapper.fusion.search import FusedSchedule
 from einsmith.mapper.fusion.solving import NetworkOutcome, NetworkSearch, TileSearcher
 from einsmith.mapper.fusion.space import FusionLimits, RunProblem, ScheduleSpace
 from einsmith.mapper.fusion.wiring import dataflow_of
+from einsmith.mapper.layers import LayerList
 from einsmith.mapper.results import JOULES, DesignOutcome
 from einsmith.mapper.solving import Goal
-from einsmith.mapper.workloads import LayerList
 from einsmith.reports.facts import Facts
 
 _APART = FusionLimits(layers=(), whole_tensors=0)

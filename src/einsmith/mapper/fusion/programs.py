@@ -7,7 +7,7 @@ from enum import Enum, auto
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Apply, Constant, Expression, Statement
 from einsmith.mapper.fusion.dataflow import Dataflow, DerivedTensor, touched_by, window_in
-from einsmith.mapper.workloads import NetworkLayer
+from einsmith.mapper.layers import NetworkLayer
 from einsmith.models.graph.views import AxisSource, InputView, broadcast_view
 
 

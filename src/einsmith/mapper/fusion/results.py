@@ -12,9 +12,9 @@ from einsmith.mapper.fusion.dataflow import StoredTensor
 from einsmith.mapper.fusion.layers import IndexCut
 from einsmith.mapper.fusion.search import FusedSchedule
 from einsmith.mapper.fusion.space import RunProblem, ScheduleStep, TileProblem
+from einsmith.mapper.layers import LayerList, NetworkLayer
 from einsmith.mapper.results import JOULES, LayerResult, NetworkResult, layer_result, network_result
 from einsmith.mapper.solving import SearchOutcome
-from einsmith.mapper.workloads import LayerList, NetworkLayer
 from einsmith.reports.facts import Facts
 
 

@@ -8,8 +8,8 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Affine
 from einsmith.mapper.fusion.dataflow import Dataflow, DerivedTensor, ViewedTensor, touched_by
 from einsmith.mapper.fusion.programs import ProgramWiring
+from einsmith.mapper.layers import LayerList, NetworkLayer
 from einsmith.mapper.redundancy import copied_digits
-from einsmith.mapper.workloads import LayerList, NetworkLayer
 from einsmith.models.graph import Contraction, Graph, Node, Opaque, Tensor, walk
 from einsmith.models.graph.views import AxisReach, AxisSource, InputView, broadcast_view
 

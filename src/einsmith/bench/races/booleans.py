@@ -7,7 +7,7 @@ import numpy as np
 
 import einsmith
 from einsmith.bench.peers import OURS
-from einsmith.bench.products import Pair, matrix_sizes
+from einsmith.bench.races.products import Pair, matrix_sizes
 
 PEERS = {"numpy-float32": "numpy"}
 

@@ -1,7 +1,7 @@
 """Times calls that sizes alone do not describe, such as those on one array twice, beside peers.
 
 A suite's module has `PEERS`, with the package that each needs, and `races(seed)`. Each peer runs in
-a process of its own: `python -m einsmith.bench.races PEER`.
+a process of its own: `python -m einsmith.bench.races.runner PEER`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +24,7 @@ from einsmith.targets.cpu.machine import this_machine
 
 RACES = ("symmetric", "dmrg", "filters", "bfloat16", "int8", "booleans", "tropical")
 
-_MODULE = "einsmith.bench.races"
+_MODULE = "einsmith.bench.races.runner"
 _ROUNDS, _TURN_SECONDS = 3, 0.02
 _HOPELESS = 2  # A peer that takes so many times as long as another runs only one round.
 
@@ -40,12 +40,12 @@ class Race(Protocol):
 
 
 def races_of(suite: str, seed: int) -> list[Race]:
-    return list(import_module(f"einsmith.bench.{suite}").races(seed))
+    return list(import_module(f"einsmith.bench.races.{suite}").races(seed))
 
 
 def peers_of(suite: str) -> dict[str, bool]:
     """Says whether each is installed."""
-    packages = import_module(f"einsmith.bench.{suite}").PEERS
+    packages = import_module(f"einsmith.bench.races.{suite}").PEERS
     return {name: find_spec(package) is not None for name, package in packages.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.bench.races import small_integers
+from einsmith.bench.races.runner import small_integers
 from einsmith.ir.dtypes import Array
 from einsmith.ir.layouts import Shape
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import einsmith
 from einsmith.bench.peers import OURS
-from einsmith.bench.races import small_integers
+from einsmith.bench.races.runner import small_integers
 from einsmith.ir.dtypes import Array
 
 PEERS = {"syrk": "numpy"}  # NumPy's `matmul` calls it for an array and its own transpose.

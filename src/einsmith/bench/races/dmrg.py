@@ -13,7 +13,7 @@ import numpy as np
 
 import einsmith
 from einsmith.bench.peers import OURS
-from einsmith.bench.races import small_integers
+from einsmith.bench.races.runner import small_integers
 from einsmith.ir.dtypes import Array
 
 PEERS = {"matmul": "numpy"} | {f"symmray-{x}": "symmray" for x in ("fused", "blockwise", "packed")}

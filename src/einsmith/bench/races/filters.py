@@ -10,7 +10,7 @@ import numpy as np
 
 import einsmith
 from einsmith.bench.peers import OURS
-from einsmith.bench.races import small_integers
+from einsmith.bench.races.runner import small_integers
 from einsmith.ir.dtypes import Array
 from einsmith.ir.layouts import Shape
 

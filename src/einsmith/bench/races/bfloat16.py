@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.bench.calls import call_for
 from einsmith.bench.peers import Setting
 from einsmith.bench.problems import stored_operands
-from einsmith.bench.races import small_integers
+from einsmith.bench.races.runner import small_integers
 from einsmith.frontends.cases import published
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import BFLOAT16, Array

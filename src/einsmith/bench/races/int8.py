@@ -5,7 +5,7 @@ from typing import Any
 
 import einsmith
 from einsmith.bench.peers import OURS
-from einsmith.bench.products import Pair
+from einsmith.bench.races.products import Pair
 from einsmith.frontends.cases import published
 from einsmith.frontends.problem import Problem
 

@@ -1,0 +1,1 @@
+"""Each module draws the problems of one suite from a seed."""

@@ -1,0 +1,1 @@
+"""Suites whose calls sizes alone do not describe, and the runner that times them."""
