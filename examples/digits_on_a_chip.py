@@ -55,7 +55,7 @@ def main(folder):
     compiler = cross_compilers(CHIPS[TARGET].gcc, CHIPS[TARGET].zig)[0]
     chip = on_core(TARGET, folder, inputs, expected[0], compiler)
 
-    print(f"\nOn a simulated Cortex-M0, in {np.mean(chip.counts):,.0f} instructions each:")
+    print(f"\nOn a simulated Cortex-M0, in {chip.instructions:,} instructions each:")
     print("written", *test_y[:SIMULATED_ROWS])
     print("read   ", *chip.outputs[:, 0])
     if not np.array_equal(chip.outputs, expected):
