@@ -21,6 +21,7 @@ from einsmith.bench.problems import result_shape, stored_operands
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array
+from einsmith.reports.explanation.schedules import machine_text
 from einsmith.runtime import plan_cache, recording
 from einsmith.runtime.floor import copy_rate
 from einsmith.targets.cpu.machine import this_machine
@@ -96,7 +97,7 @@ class Worker(CheckingWorker):
         return text
 
     def machine(self) -> str:
-        return f"{this_machine().name}, {this_machine().isa.name}"
+        return machine_text(this_machine())
 
     def load(self, problem: AnyProblem, dtype: str) -> None:
         self._problem, self._operands = problem, make_operands(problem, dtype)

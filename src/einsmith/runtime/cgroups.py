@@ -45,7 +45,7 @@ def _memory(group: Path) -> list[int]:
 
 
 def _groups(controller: str, memberships: list[str], mounts: list[str]) -> Iterator[Path]:
-    """The folders of this process's group and of those above it, as far up as they are mounted."""
+    """Yields the folders of this process's group, and of those above it that are mounted."""
     paths: dict[str, Path] = {}  # The keys are controllers. Version 2 has one path, and names none.
     for membership in memberships:
         names, _, path = membership.partition(":")[2].partition(":")

@@ -109,8 +109,8 @@ def executor_of(
     """Plans and loads. `inputs` has this call's handles, of which two may be the same array."""
     from einsmith.runtime import repeats
 
-    twins = isinstance(operands, HostOperands) and repeats.possible_twins(workload, layouts)
-    if not twins:
+    aliases = isinstance(operands, HostOperands) and repeats.possible_aliases(workload, layouts)
+    if not aliases:
         return executor_for(plan_for(workload, layouts, target, policy), operands)
 
     workload = replace(workload, constants=frozenset())  # Its plans can share no set-up.
@@ -122,4 +122,4 @@ def executor_of(
         recording.planning_ends()
         return executor
 
-    return repeats.TwinsExecutor(twins, load, inputs)
+    return repeats.AliasingExecutor(aliases, load, inputs)

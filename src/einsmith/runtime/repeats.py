@@ -22,23 +22,23 @@ from einsmith.runtime.work import Work
 _LEAST_BYTES = 32 << 10  # A product of smaller arrays is too quick to repay the look.
 _MOST_PLANS = 8
 
-Twins = list[list[int]]  # Each list has the places of inputs that may be views of one array.
+Aliases = list[list[int]]  # Each list has the places of inputs that may be views of one array.
 Sources = tuple[int, ...]  # Each input has the place of the first that is the same array.
 
 
-def possible_twins(workload: Workload, layouts: Layouts) -> Twins:
+def possible_aliases(workload: Workload, layouts: Layouts) -> Aliases:
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for at, name in enumerate(workload.inputs):
         layout = layouts[name]
         if layout.bytes >= _LEAST_BYTES:
             alike[layout.dtype, *sorted(_axes_of(layout))].append(at)
-    if not (twins := [places for places in alike.values() if places[1:]]) or workload.changed:
+    if not (aliases := [places for places in alike.values() if places[1:]]) or workload.changed:
         return []
-    first = {at: places[0] for places in twins for at in places}
+    first = {at: places[0] for places in aliases for at in places}
     sources = tuple([first.get(at, at) for at in range(len(workload.inputs))])
     statements = with_sources(workload, layouts, sources).program.statements
     terms = [replace(x, terms=(term,)) for x in statements for term in x.terms]
-    return twins if any(len(x.factors) > 2 or mirrored_indices(x) for x in terms) else []
+    return aliases if any(len(x.factors) > 2 or mirrored_indices(x) for x in terms) else []
 
 
 def _axes_of(layout: Layout) -> list[tuple[int, int]]:
@@ -67,13 +67,13 @@ def with_sources(workload: Workload, layouts: Layouts, sources: Sources) -> Work
     return replace(workload, program=replace(workload.program, statements=statements))
 
 
-class TwinsExecutor(Executor):
+class AliasingExecutor(Executor):
     """`load` plans for given sources. The `plan` is that of the latest call."""
 
     def __init__(
-        self, twins: Twins, load: Callable[[Sources], Executor], inputs: Sequence[Any]
+        self, aliases: Aliases, load: Callable[[Sources], Executor], inputs: Sequence[Any]
     ) -> None:
-        self._twins, self._load, self._count = twins, load, len(inputs)
+        self._aliases, self._load, self._count = aliases, load, len(inputs)
         self._executors: dict[Sources, Executor] = {}
         self._distinct = tuple(range(self._count))
         super().__init__(self._executor_for(inputs).plan, self._latest.place)
@@ -81,7 +81,7 @@ class TwinsExecutor(Executor):
 
     def _executor_for(self, handles: Sequence[Any]) -> Executor:
         sources = self._distinct
-        for places in self._twins:
+        for places in self._aliases:
             first: dict[int, int] = {}
             for at in places:
                 address = x if type(x := handles[at]) is int else address_of_data(x)

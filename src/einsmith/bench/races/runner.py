@@ -19,6 +19,7 @@ from einsmith.bench.peers import OURS, Setting
 from einsmith.bench.processes import PeerProcess
 from einsmith.bench.worker import serve
 from einsmith.ir.dtypes import Array
+from einsmith.reports.explanation.schedules import machine_text
 from einsmith.reports.facts import Facts
 from einsmith.targets.cpu.machine import this_machine
 
@@ -68,7 +69,7 @@ def run_races(
             x: geometric_mean(row["peers"][x] / row["seconds"] for row in rows) for x in peers
         },
     }
-    machine = f"{this_machine().name}, {this_machine().isa.name}"
+    machine = machine_text(this_machine())
     return {"machine": machine, "threads": threads, "cases": rows, "summary": summary}
 
 

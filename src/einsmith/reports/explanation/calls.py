@@ -10,6 +10,7 @@ from einsmith.planning.blocks import BlockProducts
 from einsmith.reports.explanation.cpu import roofline_for
 from einsmith.reports.explanation.plans import explain
 from einsmith.reports.explanation.report import Explanation, Lines, Section, prediction_lines
+from einsmith.reports.explanation.schedules import seconds_of
 from einsmith.reports.facts import Facts
 from einsmith.runtime import sparse
 from einsmith.runtime.contractions import plan_of
@@ -68,7 +69,7 @@ def _schedule_facts(schedule: SparseSchedule) -> Facts:
         "route": "sparse",
         "threads": schedule.threads,
         "tasks": schedule.tasks,
-        "predicted_seconds": max(1, schedule.cycles) / schedule.machine.gigahertz / 1e9,
+        "predicted_seconds": seconds_of(max(1, schedule.cycles), schedule.machine),
         "traffic_bytes": schedule.traffic_bytes,
         "bound": "arithmetic" if is_arithmetic else "memory and starting each product",
     }

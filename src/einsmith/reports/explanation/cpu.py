@@ -15,6 +15,12 @@ from einsmith.reports.explanation.report import (
     verdict,
     view_text,
 )
+from einsmith.reports.explanation.schedules import (
+    machine_text,
+    prediction_facts,
+    seconds_of,
+    threads_line,
+)
 from einsmith.reports.explanation.winograd import winograd_facts, winograd_lines
 from einsmith.reports.facts import Facts
 from einsmith.runtime.work import flops_of
@@ -63,31 +69,34 @@ def _step_facts(threads: int, step: Launch) -> Facts:
         return {
             "kernel": "pad",
             "threads": chosen.threads,
-            "predicted_seconds": chosen.cycles / this_machine().gigahertz / 1e9,
+            "predicted_seconds": seconds_of(chosen.cycles, this_machine()),
             "traffic_bytes": chosen.view.bytes,
         }
     if step.route == "winograd":
         return winograd_facts(chosen)
     if step.route == "small":
-        return {
-            "kernel": "small",
-            "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",
-            "threads": chosen.threads,
-            "predicted_seconds": chosen.cycles / chosen.machine.gigahertz / 1e9,
-            "traffic_bytes": chosen.elements * chosen.view.dtypes[0].itemsize,
-            "bound": "memory"
-            if 2 * chosen.elements > chosen.cycles * chosen.threads
-            else "arithmetic",
-            "rejected": [],
-        }
+        return _small_facts(chosen)
     if step.route == "symmetric":
         return _symmetric_facts(chosen, threads)
     names = [x.tensor for x in step.accesses[: 1 + chosen.view.has_b]]
     every = all_schedules(chosen.view, this_machine(), threads)
     return {
-        "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",
+        "machine": machine_text(chosen.machine),
         **_schedule_facts(chosen, names),
         "rejected": [_schedule_facts(x, names) for x in every if _idea(x) != _idea(chosen)],
+    }
+
+
+def _small_facts(chosen: Any) -> Facts:
+    is_memory_bound = 2 * chosen.elements > chosen.cycles * chosen.threads
+    return {
+        "kernel": "small",
+        "machine": machine_text(chosen.machine),
+        "threads": chosen.threads,
+        "predicted_seconds": seconds_of(chosen.cycles, chosen.machine),
+        "traffic_bytes": chosen.elements * chosen.view.dtypes[0].itemsize,
+        "bound": "memory" if is_memory_bound else "arithmetic",
+        "rejected": [],
     }
 
 
@@ -95,15 +104,13 @@ def _symmetric_facts(chosen: SymmetricSchedule, threads: int) -> Facts:
     machine, direct = chosen.machine, choose(chosen.view.direct, chosen.machine, threads)
     return {
         "kernel": "symmetric",
-        "machine": f"{machine.name}, {machine.isa.name}",
+        "machine": machine_text(machine),
         "flops": flops_of(chosen.view.direct.multiply_adds, chosen.view.dtype) // 2,
         "is_hermitian": len(set(chosen.view.conjugates)) > 1,
         "square": chosen.square,
         "threads": chosen.threads,
         "tasks": chosen.tasks,
-        "predicted_seconds": chosen.cycles / machine.gigahertz / 1e9,
-        "traffic_bytes": round(chosen.estimate.traffic_bytes),
-        "bound": chosen.estimate.bound,
+        **prediction_facts(chosen),
         "rejected": [_schedule_facts(direct, ["A", "B"])],
     }
 
@@ -114,9 +121,7 @@ def _fused_facts(fused: Fused, chosen: CpuFusedSchedule, threads: int) -> Facts:
     def predicted(schedule: CpuFusedSchedule) -> Facts:
         return {
             "idea": f"vectors along {view.indices[schedule.order[0]]}",
-            "predicted_seconds": schedule.cycles / machine.gigahertz / 1e9,
-            "traffic_bytes": round(schedule.estimate.traffic_bytes),
-            "bound": schedule.estimate.bound,
+            **prediction_facts(schedule),
         }
 
     groups = [
@@ -128,7 +133,7 @@ def _fused_facts(fused: Fused, chosen: CpuFusedSchedule, threads: int) -> Facts:
     ]
     others = [candidate.schedule() for candidate in fused_candidates(view, machine, threads)]
     return {
-        "machine": f"{machine.name}, {machine.isa.name}",
+        "machine": machine_text(machine),
         **fused_facts(fused, view, chosen.blocks, groups),
         **predicted(chosen),
         "choices": {
@@ -152,27 +157,23 @@ def _schedule_facts(schedule: CpuSchedule, operand_names: list[str]) -> Facts:
     reads = {
         x: y.name.lower().replace("_", " ") for x, y in zip((a, b), schedule.access, strict=True)
     }
-    reads[b] += " once for all calls" * bool(schedule.kept_bytes) + " once in each L3" * bool(
-        schedule.shared_bytes
-    )
-    hertz = schedule.machine.gigahertz * 1e9
+    reads[b] += " once for all calls" if schedule.kept_bytes else ""
+    reads[b] += " once in each L3" if schedule.shared_bytes else ""
     return {
         "kernel": schedule.family,
         "vectors_along": [axis.name for axis in lanes.axes[: lanes.run_rank]],
         "instruction": schedule.microkernel.name if schedule.microkernel else None,
         "tile": list(schedule.tile) if any(schedule.tile) else None,
-        "blocks": {group.name: _digits(group) for group in schedule.groups if group.axes},
+        "blocks": {group.name: _block_facts(group) for group in schedule.groups if group.axes},
         "operands": {name: reads[at] for at, name in enumerate(operand_names)},
         "result": "staged" if schedule.stages_c else "in place",
         "threads": schedule.threads,
         "tasks": prod(group.parts for group in schedule.groups),
-        "predicted_seconds": schedule.cycles / hertz,
-        "traffic_bytes": round(schedule.estimate.traffic_bytes),
-        "bound": schedule.estimate.bound,
+        **prediction_facts(schedule),
     }
 
 
-def _digits(group: CpuAxisGroup) -> list[Facts]:
+def _block_facts(group: CpuAxisGroup) -> list[Facts]:
     return [
         {"index": axis.name, "block": block, "extent": axis.extent}
         for axis, block in zip(group.axes, group.blocks, strict=True)
@@ -207,7 +208,7 @@ def _step_lines(step: Facts) -> Lines:
         yield "result", f"{kind}: half is computed, in squares of {side} x {side}, and mirrored"
     else:
         yield from _blocking_lines(step)
-    yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s)"
+    yield threads_line(step)
     yield from prediction_lines(step)
     for at, other in enumerate(step["rejected"]):
         yield (
@@ -218,8 +219,8 @@ def _step_lines(step: Facts) -> Lines:
 
 def _blocking_lines(step: Facts) -> Lines:
     yield "tile", _tile_text(step)
-    for at, (name, digits) in enumerate(step["blocks"].items()):
-        cuts = [f"{digit['index']} {digit['block']}/{digit['extent']}" for digit in digits]
+    for at, (name, blocks) in enumerate(step["blocks"].items()):
+        cuts = [f"{block['index']} {block['block']}/{block['extent']}" for block in blocks]
         yield "" if at else "blocks", f"{name.upper() if name == 'k' else name}: {' x '.join(cuts)}"
     yield "operands", ", ".join(f"{name} {how}" for name, how in step["operands"].items())
     if step["result"] == "staged":

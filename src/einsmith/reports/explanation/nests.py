@@ -3,6 +3,7 @@
 from math import prod
 
 from einsmith.reports.explanation.report import Lines, prediction_lines
+from einsmith.reports.explanation.schedules import machine_text, prediction_facts, threads_line
 from einsmith.reports.facts import Facts
 from einsmith.targets.cpu.nest.schedule import NestSchedule
 from einsmith.targets.cpu.nest.stages import Stage
@@ -21,7 +22,7 @@ def nest_facts(schedule: NestSchedule) -> Facts:
     ]
     return {
         "kernel": "nest",
-        "machine": f"{machine.name}, {machine.isa.name}",
+        "machine": machine_text(machine),
         "blocks": [
             {"index": x.name, "block": x.block, "extent": int(x.extent)} for x in tiling.dimensions
         ],
@@ -31,9 +32,7 @@ def nest_facts(schedule: NestSchedule) -> Facts:
         "threads": schedule.threads,
         "tasks": schedule.tasks,
         "flops": sum(prod(int(tiling.sizes[x]) for x in space) for space in spaces),
-        "predicted_seconds": schedule.cycles / machine.gigahertz / 1e9,
-        "traffic_bytes": round(schedule.estimate.traffic_bytes),
-        "bound": schedule.estimate.bound,
+        **prediction_facts(schedule),
         "rejected": [],
     }
 
@@ -61,5 +60,5 @@ def nest_lines(step: Facts) -> Lines:
         yield "registers", ", ".join(step["in_registers"])
     if own := step["in_tiles"]:
         yield "own tiles", f"{', '.join(own)}: {format_bytes(sum(own.values()))} for each thread"
-    yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s)"
+    yield threads_line(step)
     yield from prediction_lines(step)

@@ -9,6 +9,7 @@ from einsmith.ir import Statement
 from einsmith.ir.dtypes import name_of, summed_in
 from einsmith.planning.plan import Launch, Library, Plan, Transform, steps_in, tile_threads
 from einsmith.planning.view import C, View, make_view
+from einsmith.reports.explanation.schedules import seconds_of
 from einsmith.reports.facts import Facts
 from einsmith.runtime.work import flops_of
 from einsmith.targets.cpu.machine import this_machine
@@ -118,7 +119,7 @@ def _fft_facts(plan: Plan, transform: Transform) -> Facts:
     lines = prod(plan.sizes[x] for x in transform.output.indices if x not in transform.along)
     real = min(transform.output.dtype, transform.factors[0].dtype, key=lambda x: x.kind == "c")
     cycles = plan.target.fft_cycles(length, lines, lines, summed_in(real))
-    seconds = cycles / this_machine().gigahertz / 1e9
+    seconds = seconds_of(cycles, this_machine())
     return {"length": length, "lines": lines, "predicted_seconds": seconds}
 
 

@@ -3,6 +3,7 @@
 from math import prod
 
 from einsmith.reports.explanation.report import Lines, prediction_lines
+from einsmith.reports.explanation.schedules import machine_text, prediction_facts, threads_line
 from einsmith.reports.facts import Facts
 from einsmith.targets.cpu.winograd.schedule import Reuse, WinogradSchedule
 
@@ -18,16 +19,14 @@ def winograd_facts(schedule: WinogradSchedule) -> Facts:
     direct = view.multiply_adds * (4 if view.dtypes[0].kind == "c" else 1)
     return {
         "kernel": "winograd",
-        "machine": f"{machine.name}, {machine.isa.name}",
+        "machine": machine_text(machine),
         "method": tiling.name,
         "saving": direct / (tiling.points * prod(tiling.extents)),
         "blocks": dict(zip(("rows", "columns", "K"), schedule.blocks, strict=False)),
         "transformed": [_WHEN[reuse] for reuse in schedule.blocks.reuses],
         "threads": schedule.threads,
         "tasks": schedule.tasks,
-        "predicted_seconds": schedule.cycles / machine.gigahertz / 1e9,
-        "traffic_bytes": round(schedule.estimate.traffic_bytes),
-        "bound": schedule.estimate.bound,
+        **prediction_facts(schedule),
         "rejected": [],
     }
 
@@ -36,5 +35,5 @@ def winograd_lines(step: Facts) -> Lines:
     yield "method", f"{step['method']}, with {step['saving']:.2f} times fewer multiplications"
     yield "blocks", ", ".join(f"{name} {size}" for name, size in step["blocks"].items())
     yield "operands", "the data is transformed {}, and the filter {}".format(*step["transformed"])
-    yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s)"
+    yield threads_line(step)
     yield from prediction_lines(step)
