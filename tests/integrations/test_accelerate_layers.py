@@ -60,6 +60,19 @@ def test_max_pooling_has_pytorchs_ties_nans_and_zeros(dtype):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_max_pooling_by_two_at_every_width(dtype, ceil_mode):
+    for width in range(2, 70):
+        x = noise(2, 3, 2 + width % 5, width, dtype=dtype).round()
+        x[x == 2], x[x < 0] = torch.nan, -torch.inf
+        call = partial(functional.max_pool2d, x, 2, ceil_mode=ceil_mode, return_indices=True)
+        theirs, (ours, taken) = call(), switched(call)
+        assert taken[POOL] == 1
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(ours[0].signbit(), theirs[0].signbit())
+
+
+@pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(
     ("make", "shape"),
     [

@@ -28,12 +28,17 @@ EXPORT void prepare(const layer_plan *p, layer_tables *t) {
 
 EXPORT void work(const layer_tables *t, const arrays *data, worker *self) {
     const layer_plan *p = t->plan;
-    const int64_t units = p->is_pooling ? pool_rows(&p->pool) : p->norm.channels;
+    const pool_arrays *pooled = (const pool_arrays *)data->a;
+    const bool by_planes = p->is_pooling && pools_by_planes(&p->pool, p->tasks);
+    int64_t units = p->norm.channels;
+    if (p->is_pooling) units = by_planes ? p->pool.planes : pool_rows(&p->pool);
     for (int64_t task; self->claim(self, &task);) {
         for (int64_t at = units * task / p->tasks; at < units * (task + 1) / p->tasks; at++) {
-            const int64_t reads = p->is_pooling
-                ? pool_row(&p->pool, (const pool_arrays *)data->a, at, (int64_t *)self->scratch)
-                : normalise_channel(&p->norm, (const norm_arrays *)data->a, at);
+            int64_t reads;
+            if (by_planes) reads = pool_plane(&p->pool, pooled, at);
+            else if (p->is_pooling)
+                reads = pool_row(&p->pool, pooled, at, (int64_t *)self->scratch);
+            else reads = normalise_channel(&p->norm, (const norm_arrays *)data->a, at);
             if (should_stop(self, reads)) return;
         }
     }

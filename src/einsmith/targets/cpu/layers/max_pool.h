@@ -1,6 +1,7 @@
 /* Max pooling in three dimensions. It also gives the place of the first maximum or the last NaN.
  *
- * Each lane has a plane of its own, so all lanes meet the same borders, however short a row is.
+ * In general each lane has a plane of its own, so all lanes meet the same borders, however short a
+ * row is. The usual windows, which tile an image 2 x 2, have their vectors along the rows instead.
  */
 #include "kernels/functions.h"
 
@@ -94,4 +95,59 @@ NOINLINE int64_t pool_row(const pool_plan *p, const pool_arrays *data, int64_t n
         }
     }
     return PLANES * width.outputs * (end - starts) * width.window;
+}
+
+/* ---- Windows of 2 x 2 ---- */
+
+typedef int64_t lane_places __attribute__((vector_size(LANES * sizeof(int64_t))));
+
+INLINE bool takes_pairs(const pool_axis *axis) {
+    return axis->window == 2 && axis->stride == 2 && axis->dilation == 1 && !axis->padding
+        && 2 * axis->outputs <= axis->inputs;
+}
+
+/* Rows must fill over half of a vector, and each task needs a plane. */
+INLINE bool pools_by_planes(const pool_plan *p, int64_t tasks) {
+    return p->depth.inputs == 1 && p->depth.window == 1 && takes_pairs(&p->height)
+        && takes_pairs(&p->width) && 2 * p->width.outputs > LANES && p->planes >= tasks;
+}
+
+/* Fills one plane of outputs, and returns how many elements that plane of the input has. */
+NOINLINE int64_t pool_plane(const pool_plan *p, const pool_arrays *data, int64_t plane) {
+    const pool_axis height = p->height, width = p->width;
+    const int64_t inputs = height.inputs * width.inputs, outputs = height.outputs * width.outputs;
+    const int64_t readable = (p->planes - plane) * inputs;
+    const real *x = data->x + plane * inputs;
+    real *y = data->y + plane * outputs;
+    int64_t *places = data->places + plane * outputs;
+    truths evens = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++) evens[lane] = 2 * lane;
+
+    for (int64_t row = 0; row < height.outputs; row++) {
+        for (int64_t q = 0; q < width.outputs; q += LANES) {
+            const int64_t corner = 2 * (row * width.inputs + q), at = row * width.outputs + q;
+            const int count = (int)smaller(LANES, width.outputs - q);
+            const bool has_room = corner + width.inputs + 2 * LANES <= readable;
+            vec largest = {0};
+            truths place = {0};
+            UNROLL for (int tap = 0; tap < 4; tap++) {
+                const int64_t start = corner + tap / 2 * width.inputs + tap % 2;
+                const char *from = (const char *)(x + start);
+                const vec value =
+                    has_room ? load_alternate(from) : load_first_alternate(from, count);
+                const truths wins = tap ? (value > largest) | (value != value) : ~(truths){0};
+                largest = choose(wins, value, largest);
+                place = (truths)choose(wins, (vec)(evens + (int32_t)start), (vec)place);
+            }
+            /* Spare lanes may spill onto the plane's next row, which is written later. */
+            if (at + LANES <= outputs) {
+                WRITE_AS(vec, y + at, largest);
+                WRITE_AS(lane_places, places + at, __builtin_convertvector(place, lane_places));
+            } else {
+                for (int lane = 0; lane < count; lane++)
+                    y[at + lane] = largest[lane], places[at + lane] = place[lane];
+            }
+        }
+    }
+    return inputs;
 }
