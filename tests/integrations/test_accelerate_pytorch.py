@@ -34,8 +34,9 @@ def test_convolutions_and_their_gradients(make, shape, memory_format):
     theirs = with_gradients(*step)
     with taking_all() as report:
         with_gradients(*step)
-        ours = with_gradients(*step)
-    assert report.taken == {"torch convolution": 1, "torch convolution, backward": 2}
+        planned, ours = with_gradients(*step), with_gradients(*step)
+    assert report.taken == {"torch convolution": 2, "torch convolution, backward": 4}
+    torch.testing.assert_close(ours, planned, check_stride=True, atol=0, rtol=0)
     assert ours[0].grad_fn.name() == theirs[0].grad_fn.name()
     torch.testing.assert_close(ours, theirs, check_stride=True, atol=1e-4, rtol=1e-5)
 
@@ -70,6 +71,18 @@ def test_fast_methods_need_every_blocks_consent():
         assert 0 < (torch.conv2d(x, w) - exact).abs().max() < 0.1
     with pytest.raises(ValueError, match="None or 'fast'"), es.accelerate(precision="tf32"):
         pass
+
+
+def test_a_repeated_convolution_reads_each_calls_tensors_and_is_profiled():
+    x, w = values(4, 2, 4, 6, 5), values(4, 6, 4, 3, 3)
+    pairs = [*zip(x, w, strict=True), (torch._neg_view(x[1]), w[2])]
+    theirs = [torch.conv2d(*pair) for pair in pairs]
+    with taking_all():
+        ours = [torch.conv2d(*pair) for pair in pairs]
+        with es.profile() as profile:
+            torch.conv2d(*pairs[0])
+    torch.testing.assert_close(ours, theirs)
+    assert "conv" in str(profile)
 
 
 def test_an_operand_may_change_before_the_backward_pass():

@@ -8,6 +8,7 @@ from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.ir.dtypes import DType, name_of, summed_in
 from einsmith.ir.layouts import Layout, Shape
 from einsmith.planning.target import ALWAYS_KERNELS
+from einsmith.runtime import dispatch, tensors
 from einsmith.runtime.programs import Binding, run_program
 from einsmith.targets.cpu.source import can_write
 
@@ -27,6 +28,20 @@ def run_pass(
     given = (first, second) if bias is None else (first, second, bias)
     request = (which, convolution, precision, channels_last)
     return convolve(request, given, which, lambda *shapes: convolution, precision, channels_last)
+
+
+def pass_with_shortcut(
+    which: Pass,
+    convolution: Convolution,
+    given: Sequence[Any],
+    precision: str | None,
+    channels_last: bool,
+) -> tuple[Any, Callable[..., Any] | None]:
+    """Runs a pass on tensors. It also returns any shortcut, which takes like ones' addresses."""
+    request = (which, convolution, precision, channels_last)
+    result = convolve(request, given, which, lambda *shapes: convolution, precision, channels_last)
+    plain = tensors.traits_of(given)
+    return result, dispatch.shortcut((request, *plain[0])) if plain else None
 
 
 def convolve(

@@ -1,7 +1,6 @@
 """Our kernels as the CPU's kernels of `aten::convolution` and its backward operator."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +13,10 @@ from einsmith.integrations.switch.dispatcher import (
     kind_of_call,
     note_training,
     runner,
+    traits_of_call,
 )
-from einsmith.integrations.switch.ledger import Estimate, Kind, Verdict, count
+from einsmith.integrations.switch.ledger import Estimate, Kind, Verdict, count, kind_of
+from einsmith.runtime import plan_cache
 from einsmith.runtime.threads import follow_host, get_num_threads
 from einsmith.runtime.torch_state import torch_state
 
@@ -44,7 +45,7 @@ def _forward(host: Any, x: Any, w: Any, bias: Any, *settings: Any) -> Any:
     which = "input-grad" if settings[3] else "forward"
     kind = kind_of_call(which, (x, w, bias), settings)
     if run := runner(_FORWARD, kind):
-        return run(x, w, bias)
+        return run(x, w) if bias is None else run(x, w, bias)
     y = torch_state().own_convolution(x, w, bias, *settings)
     if kind and kind.calls == 1:
         _learn(kind, which, (x, w, y), settings, y)
@@ -59,20 +60,22 @@ def _backward(host: Any, y: Any, x: Any, w: Any, biases: Any, *rest: Any) -> Any
     note_training()
     *settings, wanted = rest
     passes = ("forward" if settings[3] else "input-grad", "filter-grad")
-    operands = ((y, w), (x, y) if settings[3] else (y, x))
+    traits = traits_of_call((y, x, w), settings)
     results: list[Any] = [None] * 3
-    kinds = {at: kind_of_call(passes[at], (y, x, w), settings) for at in (0, 1) if wanted[at]}
-    for at, kind in kinds.items():
-        if run := runner(_BACKWARD, kind):
-            results[at] = run(*operands[at], None)
+    missing, kinds = list(wanted), {}
+    for at, operands in enumerate(((y, w), (x, y) if settings[3] else (y, x))):
+        if wanted[at]:
+            kinds[at] = kind = kind_of((passes[at], traits)) if traits else None
+            if run := runner(_BACKWARD, kind):
+                results[at], missing[at] = run(*operands), False
     if wanted[2] and results[1] is not None:
-        results[2] = y.sum([0, *range(2, y.ndim)])
-    if any(missing := [x and y is None for x, y in zip(wanted, results, strict=True)]):
+        results[2], missing[2] = y.sum([0, *range(2, y.ndim)]), False
+    if any(missing):
         theirs = host(y, x, w, biases, *settings, missing)
         results = [b if a is None else a for a, b in zip(results, theirs, strict=True)]
-    for at, kind in kinds.items():
-        if kind and kind.calls == 1:
-            _learn(kind, passes[at], (x, w, y), settings, results[at])
+        for at, kind in kinds.items():
+            if kind and kind.calls == 1:
+                _learn(kind, passes[at], (x, w, y), settings, results[at])
     return tuple(results)
 
 
@@ -96,7 +99,7 @@ def _learn(
         if convolution.shape("y") != y.shape:  # The padding of the output passes the stride.
             kind.verdict = Verdict.ARGUMENTS
         else:
-            kind.run = partial(_run, Pass(which), convolution, channels_last, result.stride())
+            kind.run = _runner(Pass(which), convolution, channels_last, result.stride())
             kind.judge(_estimate(convolution, result.element_size(), channels_last))
 
 
@@ -115,23 +118,34 @@ def _estimate(convolution: "Convolution", itemsize: int, channels_last: bool) ->
     return Estimate(host, _OWN_CALL + work / threads, planning)
 
 
-def _run(
-    which: "Pass",
-    convolution: "Convolution",
-    channels_last: bool,
-    strides: tuple[int, ...],
-    first: Any,
-    second: Any,
-    bias: Any,
-) -> Any:
-    from einsmith.runtime.convolutions import run_pass
+def _runner(
+    which: "Pass", convolution: "Convolution", channels_last: bool, strides: tuple[int, ...]
+) -> Callable[..., Any]:
+    """The kind has settled the tensors' traits, so a repeated call needs only their addresses.
 
-    follow_host(torch.get_num_threads())
-    with torch.no_grad():
-        precision = allowed_precision()
-        result = run_pass(which, convolution, first, second, bias, precision, channels_last)
-    # PyTorch reads a tensor's format from the strides of its axes of extent 1 too.
-    return result if result.stride() == strides else result.as_strided_(result.shape, strides)
+    Any further work would be slow, since the kernels before it leave Python's caches cold.
+    """
+
+    def planned(given: Sequence[Any], precision: str | None) -> Any:
+        from einsmith.runtime.convolutions import pass_with_shortcut
+
+        with torch.no_grad():
+            result, call = pass_with_shortcut(which, convolution, given, precision, channels_last)
+        if call:
+            plan_cache.remember_shortcut((planned, precision), call)
+        return result
+
+    def run(*given: Any) -> Any:
+        follow_host(torch.get_num_threads())
+        call = plan_cache.shortcuts.get((planned, precision := allowed_precision()))
+        if call and all(addresses := [*map(torch.Tensor.data_ptr, given)]):
+            result = call(*addresses)
+        else:
+            result = planned(given, precision)
+        # PyTorch reads a tensor's format from the strides of its axes of extent 1 too.
+        return result if result.stride() == strides else result.as_strided_(result.shape, strides)
+
+    return run
 
 
 KERNELS = (

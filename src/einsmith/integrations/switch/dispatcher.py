@@ -82,16 +82,21 @@ def is_dense_on_cpu(x: Any) -> bool:
     return bool(x.is_cpu and x.layout is torch.strided and not x.is_nested)
 
 
-def kind_of_call(which: str, tensors: Sequence[Any], settings: Sequence[Any]) -> Kind | None:
-    key: list[Hashable] = [which, repr(settings)]
+def traits_of_call(tensors: Sequence[Any], settings: Sequence[Any]) -> tuple[Hashable, ...]:
+    """Returns nothing if some tensor is of a subclass."""
+    traits: list[Hashable] = [repr(settings)]
     for x in tensors:
         if type(x) in PLAIN_TYPES:
-            key += (x.shape, x.stride(), x.dtype)
+            traits += (x.shape, x.stride(), x.dtype)
         elif x is None:
-            key.append(None)
+            traits.append(None)
         else:
-            return None
-    return kind_of(tuple(key))
+            return ()
+    return tuple(traits)
+
+
+def kind_of_call(which: str, tensors: Sequence[Any], settings: Sequence[Any]) -> Kind | None:
+    return kind_of((which, traits)) if (traits := traits_of_call(tensors, settings)) else None
 
 
 def runner(name: str, kind: Kind | None) -> Any:
