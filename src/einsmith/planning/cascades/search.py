@@ -22,6 +22,7 @@ from einsmith.planning.temporaries import Tensors
 
 _LONGEST_PROGRAM = 256
 _MOST_OWN_BYTES = 12 << 20  # This is for each thread. Its kernels' blocks take the rest of 16 MiB.
+_WORTH_OF_VAST_MEMORY = 2  # A kernel may be so much slower, if it spares a vast intermediate.
 _SHORT_ROW = 384
 # A tile has about so many rows and columns. Small ones waste less on a mask's edge, and large ones
 # repay packing.
@@ -76,7 +77,9 @@ class CascadeSearch:
             ]
             if has_kernel:
                 plain = self._plainly(program, given)
-                return fused if self._cost(fused) < self._cost(plain) * WORTH_OF_MEMORY else plain
+                is_vast = tensors.bytes_of(region.anchor) > self._target.traits.sum_bytes
+                worth = max(WORTH_OF_MEMORY, _WORTH_OF_VAST_MEMORY * is_vast)
+                return fused if self._cost(fused) < self._cost(plain) * worth else plain
             is_large = tensors.bytes_of(region.anchor) > _MOST_OWN_BYTES / 4
             if is_large and any(map(_is_matrix_product, region.statements)):
                 return fused
