@@ -76,7 +76,7 @@ def test_a_residual_in_any_layout(sizes):
         assert_array_equal(x["y"], expected)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_functions_are_accurate(dtype):
     x = np.concatenate([rng.normal(size=3000) * 10.0 ** rng.uniform(-6, 1.5, 3000), [0]]).astype(
         dtype

@@ -28,7 +28,10 @@ def installed():
 
 @pytest.mark.parametrize(
     ("method", "basis", "energy"),
-    [("gccsd", "cc-pvdz", -0.2133432351), ("rccsd", "cc-pvtz", -0.2808795551)],
+    [
+        ("gccsd", "cc-pvdz", -0.2133432351),
+        pytest.param("rccsd", "cc-pvtz", -0.2808795551, marks=pytest.mark.slow),
+    ],
 )
 def test_correlation_energy(installed, monkeypatch, method, basis, energy):
     from pyscf.cc import gccsd, rccsd

@@ -53,7 +53,7 @@ def check_c(model, rows, folder, target=None):
 @sampled(
     ("name", "dynamo", "open_batch"),
     [(x, dynamo, batch) for x in exported.NETS for dynamo in (0, 1) for batch in (0, 1)],
-    [("gru", 0, 1), ("cnn", 1, 0)],
+    [("gru", 0, 1)],
 )
 def test_pytorch(name, dynamo, open_batch, tmp_path):
     (calibration, _), (rows, labels) = exported.halves()

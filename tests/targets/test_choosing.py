@@ -56,8 +56,10 @@ def test_large_problems_use_every_thread(sizes, threads):
     assert schedules(problem, threads=threads)[0].threads == threads
 
 
-@pytest.mark.parametrize("l2_bytes", [256 << 10, 2 << 20, 16 << 20])
-@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize(
+    "l2_bytes", [256 << 10, pytest.param(2 << 20, marks=pytest.mark.slow), 16 << 20]
+)
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "complex128"])
 def test_scratch_memory_keeps_its_bound(dtype, l2_bytes, monkeypatch):
     from dataclasses import replace
 

@@ -28,7 +28,6 @@ QUICK = {
     ("avx512", "float32"),
     ("avx512", "float16"),
     ("avx2", "float64"),
-    ("avx2", "complex128"),
     ("wide", "float32"),
     ("neon", "complex64"),
 }

@@ -147,7 +147,7 @@ def test_they_compile_cleanly_for_other_processors(seed, compiler, isa, any_sche
         subprocess.run([compiler, *isa.flags, *strict], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @seeds(1, 30)
 def test_their_exports(seed, dynamic, any_schedule, tmp_path):
     any_schedule(rng := np.random.default_rng([seed, 26]))
