@@ -82,6 +82,18 @@ def test_an_infinity_stays_one(at, dtype):
 
 
 @slow
+def test_a_window_reads_zeros_past_the_end_of_an_intermediate():
+    text = "t[c,w] = sum(x[c,w,j])\ny[m,w] = sum(t[c,w+s-1] * f[m,c,s])"
+    sizes = {"c": 16, "w": 21, "j": 2, "m": 16, "s": 3}
+    kernel = es.compile(text, sizes, dtype="bfloat16", target="cuda")
+    x, f = values(rng, (16, 21, 2), "bfloat16"), values(rng, (16, 16, 3), "bfloat16")
+    padded = np.pad(x.astype(float).sum(2), [(0, 0), (1, 1)])
+    exact = sum(f.astype(float)[..., s] @ padded[:, s : s + 21] for s in range(3))
+    result = kernel(x=upload(x), f=upload(f)).get()
+    assert_array_equal(result.astype(float), exact.astype("bfloat16").astype(float))
+
+
+@slow
 def test_an_absent_intermediate_hides_a_nan():
     text = "t[i,j] = sum(a[i,j,x])\ny[i,k] = sum(t[i,j] * b[j,k]) + c[i,k]"
     sizes = {"i": 20, "j": 35, "k": 24, "x": 3}

@@ -118,6 +118,7 @@ def _layout(layout: Layout, factor: Access, product: Statement, added: int) -> L
     after = max(summed, default=rank - 1) + 1
     nesting[after:after] = range(rank, rank + added)
     shape = [*layout.shape, *[2] * added]
-    if shape[nesting[0]] > _VECTOR:
+    # A bounded read takes the whole axis for values, so that axis must have no padding.
+    if shape[nesting[0]] > _VECTOR and nesting[0] not in factor.bounded:
         shape[nesting[0]] = _VECTOR * divided_up(shape[nesting[0]], _VECTOR)
     return Layout.nested(tuple(shape), BFLOAT16, nesting)
