@@ -238,8 +238,8 @@ static DEVICE void consume(const Shape &shape, const Call &call, int consumer, u
         }
         sync_named<WARPGROUP>(barrier);
         staged = task, unwritten = 0;
-        /* Beside fragments, there are no registers for offsets that are kept from tile to tile. */
-        const unsigned own = FIRST_IN_REGISTERS ? opaque(thread) : thread;
+        /* Fragments, or a third consumer, leave no registers for offsets between tiles. */
+        const unsigned own = FIRST_IN_REGISTERS || CONSUMERS > 2 ? opaque(thread) : thread;
         tabulate_results(shape, task, consumer, own, tables);
 
         wgmma_wait<0>();
