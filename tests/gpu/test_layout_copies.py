@@ -36,7 +36,7 @@ def copies(monkeypatch):
     return made
 
 
-@seeds(1, 24)
+@seeds(0, 24)
 def test_a_contraction(seed, copies):
     rng, dtype = np.random.default_rng(seed), ("bfloat16", "int8", "float32")[seed % 3]
     while not copies:
@@ -48,7 +48,8 @@ def test_a_contraction(seed, copies):
         assert np.array_equal(result.get(), expected.astype(dtype)), (text, shapes)
 
 
-@pytest.mark.parametrize("dtype", ["float64", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
 def test_a_result_with_its_batch_innermost(dtype, copies, monkeypatch):
     monkeypatch.setattr(target, "awkward_tensors", lambda *_: [C])
     rng = np.random.default_rng(0)
@@ -69,6 +70,26 @@ def test_a_convolution(seed, copies):
             break
     check_all_passes(rng, x, w, options, "bfloat16", upload, lambda v: v.get())
     assert copies
+
+
+@pytest.mark.slow
+def test_a_call_does_without_copies_that_do_not_fit(copies, monkeypatch):
+    import cupy
+
+    def refuse(*arguments):
+        raise MemoryError("out of memory")
+
+    rng = np.random.default_rng(0)
+    a, b, out = (values(rng, x, "bfloat16") for x in ((33, 35), (35, 37), (33, 37)))
+    on_card, result = [upload(a), upload(b)], upload(out)
+    monkeypatch.setattr(cupy, "empty", refuse)
+    for _ in range(2):
+        es.contract("ik,kj->ij", *on_card, beta=1, out=result)
+        out = (a.astype(float) @ b.astype(float) + out.astype(float)).astype("bfloat16")
+        assert np.array_equal(result.get(), out)
+    assert copies
+    with pytest.raises(MemoryError, match="out of memory"):
+        es.einsum("ik,lj->ij", *on_card, out=result)  # Its two sums cannot be done without.
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """What the GPU planner chooses, on problems far too large to emulate."""
 
 import string
-from math import prod
+from functools import partial
+from math import inf, prod
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ from support import PAIR_ROLES, seeds
 from einsmith.bench.suites import suite
 from einsmith.export.gpu import gpu_driver
 from einsmith.export.interface import make_interface
+from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import in_variant, read_problem
 from einsmith.frontends.problem import make_problem, parse_sizes
 from einsmith.ir.dtypes import BFLOAT16
 from einsmith.planning import tuned
 from einsmith.planning.order import Strategy
 from einsmith.planning.target import Policy
+from einsmith.planning.view import make_view
 from einsmith.reports.explanation.plans import explain
 from einsmith.targets.gpu.build import sources_of
 from einsmith.targets.gpu.devices import CAPABILITIES, MAX_BLOCKS, typical_device
@@ -124,6 +127,29 @@ def test_gradients_with_channels_first_copy_whole_vectors(which):
 def test_a_16_bit_chain_stays_on_the_16_bit_instructions(text, dtype):
     sizes = {x: 4 if x == "x" else 4096 for x in filter(str.isalpha, text)}
     assert {x.route for x in plan(text, sizes, dtype).launches} == {"hopper", "stream"}
+
+
+def test_halves_have_no_padding_where_a_window_would_read_it():
+    text = "t[n,m,w] = relu(sum(x[n,c,w] * f[m,c]))\ny[n,k,w] = sum(t[n,m,w+s-1] * g[k,m,s])"
+    task = make_formula(text, {"n": 512, "c": 64, "m": 128, "k": 128, "w": 60, "s": 3})
+    layouts = plan_for(task, "bfloat16", "cuda:sm_90").layouts
+    assert layouts["t'halves"].shape == (512, 128, 60, 2)
+
+
+@seeds(2, 60)
+def test_candidates_that_are_not_priced_would_not_have_won(seed):
+    rng = np.random.default_rng(seed)
+    text = rng.choice(["ik,kj->ij", "bki,jbk->bji", "aki,jbk->abij", "kai,bkj->jaib"])
+    sizes = {
+        x: int(2 ** rng.uniform(1, 4 if x in "ab" else 12)) for x in sorted({*text} - {*",->"})
+    }
+    dtype = rng.choice(["bfloat16", "int8", "float32", "complex64"])
+    card = rng.choice(["cuda:sm_80", "cuda:sm_90", "hip:gfx942"])
+    planned = plan(str(text), sizes, str(dtype), str(card), allows_tf32=True)
+    for step in planned.launches:
+        view = make_view(step.statement, planned.sizes, planned.layouts)
+        rank = partial(planned.target.rank, step.statement, view, planned.layouts, True)
+        assert rank(inf)[0][0].estimate == rank()[0][0].estimate
 
 
 def test_a_wide_result_gets_no_halves():

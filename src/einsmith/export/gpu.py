@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import inf
 from typing import Any
 
 from einsmith.export.code import Code
@@ -60,20 +61,30 @@ class _AnyExtentsTarget(GpuTarget):
     def schedule(
         self, statement: Statement, view: View, layouts: Layouts, may_split: bool
     ) -> GpuSchedule:
-        return self.rank(statement, view, layouts, may_split)[0][0].schedule()
+        return self.rank(statement, view, layouts, may_split, inf)[0][0].schedule()
 
     def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
         return super().kernel_cycles(*guided((statement, dict(sizes), dict(layouts))))
 
+    def cycles_below(
+        self, ceiling: float, statement: Statement, sizes: Sizes, layouts: Layouts
+    ) -> float:
+        return super().cycles_below(ceiling, *guided((statement, dict(sizes), dict(layouts))))
+
     def rank(
-        self, statement: Statement, view: View, layouts: Layouts, may_split: bool
+        self,
+        statement: Statement,
+        view: View,
+        layouts: Layouts,
+        may_split: bool,
+        ceiling: float | None = None,
     ) -> tuple[list[GpuCandidate], list[Pruned]]:
         product = self._product(statement, layouts, view)
         if is_late(product):
             a, b = (span_in_array(statement.factors[at], layouts) for at in (0, -1))
             product = replace(product, arrays=(b, a) if product.swapped else (a, b))
             product = stand_in(product, self.is_typical)
-        return rank(product, self.device, may_split, shares_kernels=False)
+        return rank(product, self.device, may_split, shares_kernels=False, ceiling=ceiling)
 
     def fuse(self, statement: Fused, view: FusedView) -> GpuFusedSchedule:
         return _AnyExtents(fused_candidates(view, self.device)[0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from einsmith.ir import Access, Statement, Term
@@ -13,7 +13,7 @@ from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import C, index_strides
 
-_VECTOR_BYTES = 16
+_VECTOR_BYTES, _LINE_BYTES = 16, 128
 _WORTH_MEMORY = 0.9  # With its copies, a product may take at most this share of its time without.
 
 
@@ -33,17 +33,27 @@ def with_layout_copies(
     """
     sizes, layouts, known = tensors.sizes, tensors.layouts, set(tensors.layouts)
     options = [best := _Option((), statement, 0)]
-    least = _WORTH_MEMORY * target.kernel_cycles(statement, sizes, layouts)
+    prices: dict[tuple[int, Layout], float] = {}
     for at in awkward:
         for copies, original, before, after in list(options):
             for copy, product in _with_copy(original, at, tensors):
-                own = target.traits.launch_cycles + target.kernel_cycles(copy, sizes, layouts)
-                if (copying := before + own) >= least:
-                    continue
+                key = at, layouts[(product if at == C else copy).output.tensor]
+                if key not in prices:
+                    prices[key] = target.kernel_cycles(copy, sizes, layouts)
                 first, last = (copies, (copy,)) if at == C else ((*copies, copy), after)
+                copying = before + target.traits.launch_cycles + prices[key]
                 options.append(_Option(first, product, copying, last))
-                if (cycles := copying + target.kernel_cycles(product, sizes, layouts)) < least:
-                    best, least = options[-1], cycles
+
+    # The best layouts come first, since their price lets most of the others' candidates be skipped.
+    least = inf
+    for option in sorted(options[1:], key=lambda x: -len(x.copies + x.after)):
+        if (left := least - option.copying_cycles) > 0:
+            cycles = target.cycles_below(left, option.product, sizes, layouts)
+            if cycles < left:
+                best, least = option, option.copying_cycles + cycles
+    enough = least / _WORTH_MEMORY
+    if options[1:] and target.cycles_below(enough, statement, sizes, layouts) <= enough:
+        best = options[0]
     statements = [*best.copies, best.product, *best.after]
     for name in layouts.keys() - known - {x.output.tensor for x in statements}:
         del layouts[name]
@@ -100,6 +110,8 @@ def _better_layouts(statement: Statement, at: int, layouts: Layouts) -> Iterator
     side = _axes_along(factor, in_result, sliding | in_other.keys())
     own = layouts[factor.tensor]
     vector = _VECTOR_BYTES // own.dtype.itemsize
+    # Each layout is slow to price. Beside whole lines of K, the second helps only as a cheap copy.
+    needs_one = own.bytes >= layouts[other.tensor].bytes and own.fastest_first[0] not in side
     for inner, outer in ((k, side), (side, k)):
         if (run := prod(own.shape[axis] for axis in inner)) >= vector:
             shape = list(own.shape)
@@ -109,6 +121,8 @@ def _better_layouts(statement: Statement, at: int, layouts: Layouts) -> Iterator
             nesting = list(dict.fromkeys([*inner, *outer, *own.fastest_first]))
             if (layout := Layout.nested(tuple(shape), own.dtype, nesting)) != own:
                 yield layout
+                if needs_one and run * own.dtype.itemsize >= _LINE_BYTES:
+                    return
 
 
 def _axes_along(factor: Access, strides: dict[str, int], left_out: set[str]) -> list[int]:

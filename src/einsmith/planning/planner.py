@@ -308,12 +308,16 @@ class _Planner:
             return in_order(self._scheduled(x, is_worth_splitting) for x in parts)
         return self._scheduled(statement, is_worth_splitting)
 
+    @property
+    def _has_memory_to_spend(self) -> bool:
+        return self._policy.strategy.memory_limit is None and not self._policy.spares_memory
+
     def _may_halve(self, statement: Statement) -> bool:
         least = self._traits.least_to_halve
         return (
             least is not None
             and has_16_bit_results(self._workload.program, self._layouts)
-            and self._policy.strategy.memory_limit is None
+            and self._has_memory_to_spend
             and multiplications_in([statement], self._sizes) >= least
         )
 
@@ -335,7 +339,7 @@ class _Planner:
                 return Launch(statement, schedule)
             return self._with_split_k(statement, schedule, schedule.k_splits)
         awkward = target.awkward_tensors(statement, view, layouts)
-        if not awkward or self._policy.strategy.memory_limit is not None:
+        if not awkward or not self._has_memory_to_spend:
             return self._launched(statement, view, is_worth_splitting)
         from einsmith.planning.layout_copies import with_layout_copies
 

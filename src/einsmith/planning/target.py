@@ -32,6 +32,7 @@ class Policy(NamedTuple):
     allows_tf32: bool = False
     fixes_shape: bool = False  # A GPU's kernel then has its extents compiled in.
     allows_fast: bool = False  # Methods that multiply less, and round differently, may be taken.
+    spares_memory: bool = False  # No tensor is copied or halved for speed alone.
 
     @property
     def precision(self) -> str | None:
@@ -151,6 +152,12 @@ class Target(ABC):
     def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
         """Returns the cost of one launch, which is infinite if no kernel takes the statement."""
         return inf if isinstance(statement, Fused) else 0
+
+    def cycles_below(
+        self, ceiling: float, statement: Statement, sizes: Sizes, layouts: Layouts
+    ) -> float:
+        """Returns `kernel_cycles`, but may save time with any answer of `ceiling` or more."""
+        return self.kernel_cycles(statement, sizes, layouts)
 
     def wasted_cycles(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> float:
         """Returns the cost of memory traffic that is the same for all of its schedules."""

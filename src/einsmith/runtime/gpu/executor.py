@@ -9,8 +9,9 @@ import numpy as np
 from einsmith.ir import Fused
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size, evaluated
-from einsmith.planning.buffers import slot_size
-from einsmith.planning.plan import Buffer, Launch, Loop, Plan, PlanNode, Sequence
+from einsmith.planning.absence import without
+from einsmith.planning.buffers import bytes_of, slot_size
+from einsmith.planning.plan import Buffer, Launch, Loop, Plan, PlanNode, Sequence, nodes_in
 from einsmith.planning.view import origin_of
 from einsmith.runtime import recording
 from einsmith.runtime.executor import Executor
@@ -27,6 +28,26 @@ _ADDING = Scales(1, 1)
 GpuRunner = Callable[[dict[str, int], Scales, int], None]
 
 
+class _NoRoom(Exception):
+    """Carries the allocator's error. A plan allocates all before its first launch."""
+
+
+def _in_less_memory(plan: Plan) -> Plan | None:
+    """Plans again with none of the copies that only save time, if that leaves less to allocate."""
+    from einsmith.planning.planner import make_plan
+
+    if plan.policy.spares_memory:
+        return None
+    layouts = {name: plan.layouts[name] for name in plan.workload.arguments}
+    other = make_plan(plan.workload, layouts, plan.target, plan.policy._replace(spares_memory=True))
+    other = without(other, plan.absent) if plan.absent else other
+    return other if _allocated(other) < _allocated(plan) else None
+
+
+def _allocated(plan: Plan) -> int:
+    return sum(bytes_of(x, plan.layouts) for x in nodes_in(plan.root) if isinstance(x, Buffer))
+
+
 class GpuExecutor(Executor):
     def __init__(
         self, plan: Plan, memory: GpuMemory, device: int, launchers: dict[int, Any] | None = None
@@ -36,12 +57,26 @@ class GpuExecutor(Executor):
         self._context, self._current_context = int(self._card.context), api().cuCtxGetCurrent
         self._launchers, self._arguments = launchers or {}, plan.arguments
         self._walk = self._walker(plan.root)
+        self._smaller: Executor | None = None  # It takes over once the temporaries have not fitted.
         self.run = lambda *addresses: self.run_scaled(addresses, UNSCALED)
 
     def run_scaled(self, handles: Listed[Any], scales: Scales) -> None:
+        if self._smaller:
+            return self._smaller.run_scaled(handles, scales)
+        try:
+            return self._queue(handles, scales)
+        except _NoRoom as lack:
+            error = lack.args[0].with_traceback(None)  # Its frames hold what was allocated.
+        if not (plan := _in_less_memory(self.plan)):
+            raise error
+        smaller = GpuExecutor(plan, self._memory, self._device)
+        smaller.run_scaled(handles, scales)
+        self._smaller = smaller
+
+    def _queue(self, handles: Listed[Any], scales: Scales) -> None:
         if int(self._current_context()[1]) != self._context:
             with self._card.made_current():
-                return self.run_scaled(handles, scales)
+                return self._queue(handles, scales)
         values = dict(zip(self._arguments, handles, strict=True))
         stream = self._memory.stream(self._device)
         if not recording.listeners:
@@ -90,7 +125,10 @@ class GpuExecutor(Executor):
             # Only once all is queued may the allocator give these to later work on the stream.
             arrays = []
             for tensors, offset, size, allocate in slots:
-                arrays.append(allocate())
+                try:
+                    arrays.append(allocate())
+                except (MemoryError, RuntimeError) as error:  # These are CuPy's and PyTorch's.
+                    raise _NoRoom(error) from None
                 address = memory.address(arrays[-1])
                 values.update(dict.fromkeys(tensors, address + offset))
                 if buffer.is_zeroed:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from math import inf
 from typing import Any, Generic, TypeVar
 
 from einsmith.planning.fused_view import FusedView
@@ -78,7 +79,7 @@ class GpuProductChoice(_GpuChoice[GpuSchedule]):
 
     @cached_property
     def _best(self) -> GpuSchedule:
-        candidates, _ = rank(self._product, self._device, True, self._shares_kernels)
+        candidates, _ = rank(self._product, self._device, True, self._shares_kernels, inf)
         if not candidates:
             raise ValueError(
                 f"a step of {self._view.multiply_adds:,} products is too large for one launch"

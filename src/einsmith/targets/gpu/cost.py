@@ -4,6 +4,7 @@ The rates are the cards'; the latencies and instruction counts are estimates, wh
 these kernels has yet corrected.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
@@ -46,6 +47,10 @@ class BlockWork(NamedTuple):
 
     def cycles(self, device: Device) -> float:
         return overlap(*self.cycles_by_part(device).values())
+
+
+# Tells whether a candidate could be the best, if its blocks do at least this work between them.
+MayWin = Callable[[BlockWork], bool]
 
 
 def overlap(*cycles: float) -> float:
@@ -106,6 +111,13 @@ def estimate_launch(
         tasks / (device.multiprocessors * resident),
         EstimateInputs(tasks, resident, work, cycles_alone, traffic_bytes, penalised_bytes),
     )
+
+
+def lower_bound(device: Device, work: BlockWork, traffic_bytes: int) -> float:
+    """Returns seconds that no estimate is below, for a launch with this work in all its blocks."""
+    on_chip = work.cycles(device) / device.multiprocessors
+    cycles = overlap(on_chip, traffic_bytes / device.memory_bytes_per_cycle)
+    return _LAUNCH_SECONDS + cycles / device.gigahertz / 1e9
 
 
 def with_split_k_reduction(

@@ -6,7 +6,7 @@ from functools import cache
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.gpu.cost import BlockWork
-from einsmith.targets.gpu.devices import SECTOR_BYTES, Device
+from einsmith.targets.gpu.devices import LINE_BYTES, SECTOR_BYTES, Device
 from einsmith.targets.gpu.digits import (
     DigitOrder,
     RunRequest,
@@ -31,6 +31,7 @@ class SideChooser:
         self.store = cache(self._plan_store)
         self.k = cache(self._best_k)
         self.side = cache(self._best_side)
+        self._usual = cache(self._usual_side)
         self._usual_k = min(4 * instruction.k, 32)
 
     def _plan_load(self, tensor: int, rows: TileSide, k: TileSide) -> TileLoad | None:
@@ -42,7 +43,25 @@ class SideChooser:
     def axes_of(self, operand: int) -> AxisGroup:
         return self.product.m if operand == A else self.product.n
 
-    def _usual(self, operand: int, tensor: int) -> TileSide:
+    def least_work(self, rows: int, columns: int) -> BlockWork:
+        """Returns what all the tiles of this size must do, whatever their orders and copies."""
+        product = self.product
+        down, across = ceil_div(count(product.m), rows), ceil_div(count(product.n), columns)
+        lines = count(product.batch) * down * across * count(product.k)
+        stored = (rows + columns) * self.instruction.element.itemsize / LINE_BYTES
+        return BlockWork().plus(BlockWork(rows * columns / self.instruction.rate, stored), lines)
+
+    def work_with(
+        self, rows: TileSide, columns: TileSide, k: TileSide, store: TileStore
+    ) -> BlockWork:
+        """Returns what all the tiles must do with these sides, however the warps share them."""
+        step = BlockWork(rows.size * columns.size * k.size / self.instruction.rate)
+        for load in filter(None, (self.load(A, rows, k), self.load(B, columns, k))):
+            step = step.plus(load.work)
+        tiles = count(self.product.batch) * rows.tiles * columns.tiles
+        return BlockWork().plus(store.work.plus(step, k.tiles), tiles)
+
+    def _usual_side(self, operand: int, tensor: int) -> TileSide:
         axes = self.axes_of(operand)
         return TileSide(plain_order(axes, tensor), min(max(count(axes), 8), _USUAL_SIDE))
 

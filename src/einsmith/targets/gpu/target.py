@@ -60,7 +60,7 @@ class GpuTarget(Target):
         self, statement: Statement, view: View, layouts: Layouts, may_split: bool
     ) -> GpuSchedule:
         if not may_split:
-            return self.rank(statement, view, layouts, may_split)[0][0].schedule()
+            return self.rank(statement, view, layouts, may_split, inf)[0][0].schedule()
         return tuned.decide(self._choice(statement, view, layouts), statement)
 
     def _choice(self, statement: Statement, view: View, layouts: Layouts) -> GpuProductChoice:
@@ -109,20 +109,30 @@ class GpuTarget(Target):
         )
 
     def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
-        if isinstance(statement, Fused):
-            view = make_fused_view(statement, sizes, layouts)
-            adding = LEAST_SECONDS * sum(result.is_reduced for result in view.results)
-            seconds = [x.estimate.seconds + adding for x in fused_candidates(view, self.device)]
-        else:
-            options, _ = self.rank(statement, make_view(statement, sizes, layouts), layouts, True)
-            seconds = [x.estimate.seconds for x in options]
-        return self._cycles(seconds[0]) if seconds else inf
+        if not isinstance(statement, Fused):
+            return self.cycles_below(inf, statement, sizes, layouts)
+        view = make_fused_view(statement, sizes, layouts)
+        adding = LEAST_SECONDS * sum(result.is_reduced for result in view.results)
+        options = fused_candidates(view, self.device)
+        return self._cycles(options[0].estimate.seconds + adding) if options else inf
+
+    def cycles_below(
+        self, ceiling: float, statement: Statement, sizes: Sizes, layouts: Layouts
+    ) -> float:
+        view = make_view(statement, sizes, layouts)
+        options, _ = self.rank(statement, view, layouts, True, ceiling / self._cycles(1))
+        return self._cycles(options[0].estimate.seconds) if options else inf
 
     def rank(
-        self, statement: Statement, view: View, layouts: Layouts, may_split: bool
+        self,
+        statement: Statement,
+        view: View,
+        layouts: Layouts,
+        may_split: bool,
+        ceiling: float | None = None,
     ) -> tuple[list[GpuCandidate], list[Pruned]]:
         product = self._product(statement, layouts, view)
-        return rank(product, self.device, may_split, not self.policy.fixes_shape)
+        return rank(product, self.device, may_split, not self.policy.fixes_shape, ceiling)
 
     def _product(self, statement: Statement, layouts: Layouts, view: View) -> GpuProduct:
         a, b, known = statement.factors[0], statement.factors[-1], dict(self.alignments)

@@ -14,6 +14,7 @@ from einsmith.targets.gpu.cost import (
     MEMORY_LATENCY_CYCLES,
     BlockWork,
     LaunchEstimate,
+    MayWin,
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, REGISTERS
 from einsmith.targets.gpu.digits import plain_order
@@ -107,7 +108,9 @@ def _buffers(grid: TileGrid, staged_boxes: int, pitch: int, is_wide: bool) -> _B
     return _Buffers(min(_MOST_STAGES, stages), staged_boxes)
 
 
-def hopper_candidates(sides: SideChooser, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
+def hopper_candidates(
+    sides: SideChooser, splits_k: bool, may_win: MayWin
+) -> Iterator[GpuCandidate | Pruned]:
     product, device, instruction = sides.product, sides.device, sides.instruction
     line = LINE_BYTES // instruction.element.itemsize
     if product.is_generic or min(map(count, (product.m, product.n))) < BOX // 2:
@@ -115,21 +118,34 @@ def hopper_candidates(sides: SideChooser, splits_k: bool) -> Iterator[GpuCandida
     if count(product.k) < line:
         return
     k_options = _with_box_orders(sides.k(line), product.k, (A, B), line)
-    for rows, columns, k in combinations(_sides(sides, A, line), _sides(sides, B, line), k_options):
+    for rows, columns, k in _tiles(sides, line, k_options, may_win):
         a, b = sides.load(A, rows, k), sides.load(B, columns, k)
         if a and b and _can_multiply((a, b), instruction.element.itemsize):
             store = sides.store(rows._replace(size=BOX), columns._replace(size=BOX))
+            if not may_win(sides.work_with(rows, columns, k, store)):
+                continue
             lanes = _LANES_WITH_B_FIRST if _is_in_registers(b) else instruction.lanes
             staging = stores.plan_staging(product, columns, _warp_tile(lanes)[1], lanes)
             parts = (rows, columns, k, (a, b), store, staging)
             yield from _priced(TileGrid(product, device, instruction, *parts), splits_k)
 
 
-def _sides(sides: SideChooser, operand: int, line: int) -> list[TileSide]:
+def _tiles(
+    sides: SideChooser, line: int, k_options: list[TileSide], may_win: MayWin
+) -> Iterator[tuple[TileSide, TileSide, TileSide]]:
+    """The largest come first, since they are the likeliest to win."""
+    for rows, columns in combinations(SIZES[::-1], repeat=2):
+        if may_win(sides.least_work(rows, columns)):
+            down, across = _sides(sides, A, rows, line), _sides(sides, B, columns, line)
+            yield from combinations(down, across, k_options)
+
+
+def _sides(sides: SideChooser, operand: int, size: int, line: int) -> list[TileSide]:
     axes = sides.axes_of(operand)
     box_rows = max(BOX, line) if sides.product.unit_axes[operand] in axes else BOX
-    best = [sides.side(operand, size, BOX) for size in SIZES if size < count(axes) + box_rows]
-    return [x for side in best for x in _with_box_orders(side, axes, (operand,), box_rows)]
+    if size >= count(axes) + box_rows:
+        return []
+    return _with_box_orders(sides.side(operand, size, BOX), axes, (operand,), box_rows)
 
 
 def _with_box_orders(

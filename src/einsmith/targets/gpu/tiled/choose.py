@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product as combinations
+from math import prod
 
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir.statements import TOTAL
@@ -14,6 +15,7 @@ from einsmith.targets.gpu.cost import (
     SCHEDULERS,
     BlockWork,
     LaunchEstimate,
+    MayWin,
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
 from einsmith.targets.gpu.instructions import GpuInstruction
@@ -50,7 +52,9 @@ def _idea(grid: TileGrid, warps: WarpTile) -> str:
     return f"tiled {grid.name}, {_number_of(grid, warps)}, {grid.instruction.name}"
 
 
-def tiled_candidates(sides: SideChooser, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
+def tiled_candidates(
+    sides: SideChooser, splits_k: bool, may_win: MayWin
+) -> Iterator[GpuCandidate | Pruned]:
     product, device, instruction = sides.product, sides.device, sides.instruction
     k_options = [_GENERIC_K] if product.is_generic else _k_sizes(sides, count(product.k))
     k_options = [k for k in k_options if k % instruction.k == 0]
@@ -58,12 +62,14 @@ def tiled_candidates(sides: SideChooser, splits_k: bool) -> Iterator[GpuCandidat
         staged = _staged_columns(product, device, rows_size, columns_size)
         if not (options := warp_options(instruction, rows_size, columns_size, staged)):
             continue
+        if not may_win(sides.least_work(rows_size, columns_size)):
+            continue
         rows = sides.side(A, rows_size)
         columns = sides.side(B, columns_size, staged if staged < columns_size else None)
         store = sides.store(rows, columns._replace(size=staged))
         for k in map(sides.k, k_options):
             a, b = sides.load(A, rows, k), sides.load(B, columns, k)
-            if a is None or b is None:
+            if not (a and b and may_win(sides.work_with(rows, columns, k, store))):
                 continue
             for warps in options:
                 lanes = lanes_over(instruction, b, warps.columns)
@@ -81,7 +87,8 @@ def _tiles(product: GpuProduct, instruction: GpuInstruction) -> list[tuple[int, 
     least = min(max(1024, min(scarce, 2048)), min(m, 64) * min(n, 64) // 2)
     down, across = instruction.block
     tiles = combinations(_sizes(ROW_SIZES, down, m), _sizes(COLUMN_SIZES, across, n))
-    return [x for x in tiles if x[0] * x[1] >= least]
+    # The largest come first, since they are the likeliest to win.
+    return sorted((x for x in tiles if prod(x) >= least), key=prod, reverse=True)
 
 
 def _sizes(options: tuple[int, ...], unit: int, extent: int) -> list[int]:
