@@ -81,6 +81,7 @@ def test_a_product(family, text, shapes, is_wide, guarded, become, monkeypatch):
             assert np.array_equal(es.einsum(text, x, y).get(), expected)
 
 
+@pytest.mark.slow
 def test_a_product_of_bytes(guarded, become, monkeypatch):
     become(80)
     skip_without_instruction("int8-mma")
@@ -105,7 +106,8 @@ def test_a_padded_convolution(guarded, become, monkeypatch):
             assert np.array_equal(es.conv(image, weights, padding=1).get(), expected)
 
 
-@pytest.mark.parametrize("family", ["hopper", slow("tiled")])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["hopper", "tiled"])
 def test_a_window_that_slides_along_k(family, guarded, become, monkeypatch):
     """A filter's gradient sums over the positions, whose vectors start and end in the padding."""
     become(90)

@@ -142,7 +142,13 @@ def run_case(rng, kind, monkeypatch):
     assert np.array_equal(got, wanted), (text, shapes, picked[0].facts, picked[0].constants)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# In the quick suite, `test_each_form_on_several_tiles` stands for these.
+NARROW = ("overlapped-wgmma", "tf32-wgmma", "int8-wgmma", "wrapping-int8-mma")
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=pytest.mark.slow) if x in NARROW else x for x in KINDS]
+)
 @seeds(1, 24)
 def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
     become(KINDS[kind][3], multiprocessors=16 if "split" in kind else 1 if "wgmma" in kind else 3)

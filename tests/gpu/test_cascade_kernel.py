@@ -77,9 +77,8 @@ def check(kernel, workload, arrays, method, given=None):
 
 def trials():
     others = (name for name in PROGRAMS if name not in ("causal", *UNFUSED))
-    yield "causal", "BFLOAT16_HALVES"
     for pair in [
-        *(("causal", x) for x in list(METHODS)[1:]),
+        *(("causal", x) for x in METHODS),
         *zip(others, itertools.cycle(METHODS)),
     ]:
         yield pytest.param(*pair, marks=slow)

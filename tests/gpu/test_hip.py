@@ -115,10 +115,8 @@ def test_self_tests_pass(seed, built):
     assert built(problem, dtype, chip, dynamic=seed // 4 % 2 == 1)[1].self_test() == 0
 
 
-@pytest.mark.parametrize(
-    ("text", "chip"),
-    [("ik,kj->ij", "gfx942"), pytest.param("ki,jk->ij", "gfx90a", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("text", "chip"), [("ik,kj->ij", "gfx942"), ("ki,jk->ij", "gfx90a")])
 def test_bytes_over_their_whole_range(text, chip, built):
     rng, problem = np.random.default_rng(0), make_problem(text, {"i": 48, "j": 80, "k": 208})
     export, library = built(problem, "int8", chip, rng=rng, word="int8 MFMA")

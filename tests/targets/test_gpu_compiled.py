@@ -56,7 +56,6 @@ def parameters():
             for fixes_shape in (False, True):
                 yield pytest.param(target, dtype, fixes_shape, None, marks=pytest.mark.slow)
     yield "cuda:sm_90", "float16", True, SAMPLE
-    yield "cuda:sm_90", "tf32", False, ["tccg12", "tccg21"]
     yield "cuda:sm_75", "bfloat16", False, SAMPLE[:3]
     for target in ("cuda:sm_75", "cuda:sm_86", "cuda:sm_120"):
         for dtype in ("float64", "float32", "float16"):
@@ -105,16 +104,9 @@ def test_hoppers_narrow_copies_compile_without_spills():
     check_all_compile([problem], "float16", "cuda:sm_90", fixes_shape=False)
 
 
-@pytest.mark.parametrize(
-    ("target", "fixes_shape"),
-    [
-        ("cuda:sm_90", True),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("cuda:sm_90", False), ("cuda:sm_80", True), ("cuda:sm_80", False)]
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90"])
+@pytest.mark.parametrize("fixes_shape", [False, True])
 def test_the_triples_compile_without_spills(target, fixes_shape):
     task = make_formula(TRIPLES, dict.fromkeys("abcdijkl", 16), outputs=["bracket", "energy"])
     schedule = planned(task, "float64", target, fixes_shape).steps[0].schedule
