@@ -89,6 +89,13 @@ def test_explain_of_a_preset(problem, multiply_adds, target):
     assert report["steps"][0]["flops"] == 2 * multiply_adds
 
 
+def test_explain_of_a_stencil_shows_what_compile_runs():
+    text = "y[i,j] = x[i+1,j+1] * c[i,j] - x[i,j+1] - x[i+2,j+1] - x[i+1,j] - x[i+1,j+2]"
+    report = json.loads(invoke("explain", text, "i=500", "j=500", "--json").stdout)
+    assert [step["route"] for step in report["steps"]] == ["nest"]
+
+
+@pytest.mark.slow
 def test_index_notation_from_a_file(tmp_path):
     path = tmp_path / "layer.txt"
     path.write_bytes(
@@ -110,13 +117,14 @@ def test_index_notation_from_a_file(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         "conv --constant-weights",
-        pytest.param("transposed-conv --constant-weights", marks=pytest.mark.slow),
-        pytest.param("conv --pass input-grad --layout channels-last", marks=pytest.mark.slow),
-        pytest.param("transposed-conv --pass filter-grad", marks=pytest.mark.slow),
+        "transposed-conv --constant-weights",
+        "conv --pass input-grad --layout channels-last",
+        "transposed-conv --pass filter-grad",
     ],
 )
 def test_bench_of_a_convolution(options):
@@ -188,6 +196,7 @@ def test_calibration_outlasts_a_short_deadline():
     assert peers["torch"] == {"library": "left out: no answer"}
 
 
+@pytest.mark.slow
 def test_bench_skips_a_hopeless_peer_and_keeps_names_as_text(tmp_path):
     path = tmp_path / "problems.csv"
     path.write_text('name,subscripts,sizes\n[bold]x[/b],"ij,jk,kl",i=900 j=900 k=900 l=900\n')

@@ -12,7 +12,8 @@ from einsmith.cli import options
 from einsmith.cli.common import answer, dtype_of, problem_from, with_tensors
 from einsmith.export.folder import Destination
 from einsmith.frontends.cases import Case, driver_cases, table_of_cases
-from einsmith.frontends.presets import in_variant
+from einsmith.frontends.formula import Formula
+from einsmith.frontends.presets import AnyProblem, in_variant
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import Policy
 from einsmith.reports import roofline
@@ -20,6 +21,11 @@ from einsmith.reports.explanation import plans
 from einsmith.reports.figures import check_plot, save_picture
 from einsmith.runtime.targets import gpu_named, target_named
 from einsmith.runtime.threads import get_num_threads, set_num_threads
+
+
+def _policy_for(problem: AnyProblem, precision: str | None) -> Policy:
+    """Index notation runs by way of `compile`, which builds it for its sizes."""
+    return Policy(fixes_shape=isinstance(problem, Formula)).with_precision(precision)
 
 
 def explain(
@@ -40,7 +46,7 @@ def explain(
     if plot:
         check_plot(plot, [problem])
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
-    policy = Policy().with_precision(precision)
+    policy = _policy_for(parsed, precision)
     element_type = dtype_of(parsed, dtype)
     workload = parsed.workload(element_type)
     workload.check_limits()
@@ -118,7 +124,7 @@ def tune(
     from einsmith.tuning import tune as tuning
 
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
-    policy = Policy().with_precision(precision)
+    policy = _policy_for(parsed, precision)
     set_num_threads(threads)
     try:
         report = tuning.tune(parsed, dtype_of(parsed, dtype), target, policy, seconds)

@@ -11,12 +11,13 @@ from einsmith.ir import Access, Affine, Apply, Constant, Fused, Nest, Program, S
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.layouts import Layout
 from einsmith.ir.semirings import product_in
-from einsmith.ir.statements import TOTAL
+from einsmith.ir.statements import TOTAL, Cascade
 from einsmith.planning.groups import is_plain
 from einsmith.planning.precision import with_wide_sums
 from einsmith.planning.rewriting import with_total
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
+from einsmith.planning.tuned import has_entries
 
 _MOST_STATEMENTS = 64  # One nest takes no more.
 _LONGEST_PROGRAM = 256  # A longer one would need many nests, and a compile for each.
@@ -121,7 +122,15 @@ class NestSearch:
         if not any(isinstance(x, Nest) for x in chosen):
             return plain
         is_cheaper = self._priced(chosen).cycles * _WORTH_GENERATING < self._priced(plain).cycles
-        return chosen if is_cheaper else plain
+        return chosen if is_cheaper and not self._is_tuned(plain) else plain
+
+    def _is_tuned(self, statements: Statements) -> bool:
+        """Whether it is one kernel with a measured schedule, which outweighs a prediction."""
+        (first, *others), tensors = statements, self._tensors
+        if others or not has_entries() or isinstance(first, Nest | Cascade):
+            return False
+        is_kernel = isinstance(first, Fused) or bool(first.terms)
+        return is_kernel and self._target.is_tuned(first, tensors.sizes, tensors.layouts)
 
     def _with_zeros(self, statements: Sequence[Statement], given: set[str]) -> Iterator[Statement]:
         """Clears a temporary before the first statement that adds to it."""

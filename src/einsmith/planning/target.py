@@ -159,6 +159,10 @@ class Target(ABC):
         """Returns `kernel_cycles`, but may save time with any answer of `ceiling` or more."""
         return self.kernel_cycles(statement, sizes, layouts)
 
+    def is_tuned(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> bool:
+        """Whether the tuning store has a schedule for it."""
+        return False
+
     def wasted_cycles(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> float:
         """Returns the cost of memory traffic that is the same for all of its schedules."""
         return 0

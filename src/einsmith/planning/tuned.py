@@ -81,7 +81,7 @@ def watching(
 @contextmanager
 def overruling() -> Iterator[set[str]]:
     """Collects the keys of the steps in which tuning departs from the cost model."""
-    if _watch.get() or not _keys_in(store_folder()):
+    if _watch.get() or not has_entries():
         yield set()
         return
     with watching() as watch:
@@ -120,8 +120,12 @@ def decide(choice: Choice[S_co], step: object) -> S_co:
     return choice.follow(recipe)
 
 
+def has_entries() -> bool:
+    return bool(_keys_in(store_folder()))
+
+
 def has_recipe(choice: Choice[Any]) -> bool:
-    return bool(_keys_in(store_folder()) and stored(_key(choice)))
+    return has_entries() and bool(stored(_key(choice)))
 
 
 def _key(choice: Choice[Any]) -> str:

@@ -14,7 +14,7 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.pad_view import PadView, make_pad_view
 from einsmith.planning.symmetry import SymmetricView
 from einsmith.planning.target import LibraryReason, Target, Traits
-from einsmith.planning.tuned import decide
+from einsmith.planning.tuned import decide, has_recipe
 from einsmith.planning.view import View, index_strides, make_view, origin_of
 from einsmith.targets.cpu import pad
 from einsmith.targets.cpu.choices import CpuFusedChoice, CpuProductChoice
@@ -187,6 +187,15 @@ class CpuTarget(Target):
             return pad.cycles_of(self.machine.costs, box)
         view = self._marked(make_view(statement, sizes, layouts), statement, layouts)
         return _cycles_of_view(view, self.machine, self.threads)
+
+    def is_tuned(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> bool:
+        if isinstance(statement, Fused):
+            from einsmith.planning.fused_view import make_fused_view
+
+            fused = make_fused_view(statement, sizes, layouts)
+            return has_recipe(CpuFusedChoice(fused, self.machine, self.threads))
+        view = make_view(statement, sizes, layouts)
+        return has_recipe(CpuProductChoice(view, self.machine, self.threads))
 
     def wasted_cycles(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> float:
         output, accesses = statement.output, (*statement.factors, statement.output)
