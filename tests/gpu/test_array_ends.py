@@ -93,6 +93,7 @@ def test_a_product_of_bytes(guarded, become, monkeypatch):
             assert np.array_equal(es.einsum("ik,kj", x, y, dtype="i").get(), a.astype("i") @ b)
 
 
+@pytest.mark.slow
 def test_a_padded_convolution(guarded, become, monkeypatch):
     """Its first vector starts in the padding, which is before the array."""
     become(80)

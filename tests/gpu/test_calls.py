@@ -57,6 +57,7 @@ def test_reported_case_14_rank_28():
     assert_array_equal(on_gpu(text, a, b), es.einsum(text, a, b))
 
 
+@pytest.mark.slow
 def test_rank_28_with_broadcast_axes():
     text = "abcdefghijklmnopqrstuvwx,egmpfybhdzAiqcBjaCrntoswxuDv->acijkluvwyzABCD"
     a, b = (
@@ -80,6 +81,7 @@ def test_tf32_on_request():
         on_gpu("ij,jk", x, identity, precision="half")
 
 
+@pytest.mark.slow
 def test_sliding_windows_and_zero_strides():
     signal, weights = values(rng, 400, "float32"), values(rng, (16, 40), "float32")
     for strides in ((4, 4), (0, 4)):
@@ -100,13 +102,14 @@ def test_offsets_past_32_bits():
     assert_array_equal(es.einsum("ij->ij", out, order="C").get(), a @ b)
 
 
+@pytest.mark.slow
 def test_a_sum_longer_than_a_blocks_table(become):
     become(90, multiprocessors=1)
     a, b = values(rng, (2, 3_000_001), "float32")
     assert on_gpu("i,i", a, b) == a.astype(float) @ b
 
 
-@seeds(1, 12)
+@seeds(0, 12)
 def test_random_programs(seed):
     rng = np.random.default_rng(seed)
     for _ in range(8):
@@ -142,6 +145,7 @@ def test_reported_case_24_reversed_input():
     assert_array_equal(full.get()[0], np.convolve(a[::-1], b))
 
 
+@pytest.mark.slow
 def test_a_convolution_past_32_bits():
     """Two channels, 2^31 elements apart."""
     x, w, apart = values(rng, (2, 9, 9), "float16"), values(rng, (2, 1, 3, 3), "float16"), 4 << 30

@@ -227,7 +227,14 @@ def test_tensor_maps_follow_their_arrays(become, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kind", ["float64-mma", "float32-fma", "bfloat16-mma", "bfloat16-wgmma", "stream"]
+    "kind",
+    [
+        pytest.param("float64-mma", marks=pytest.mark.slow),
+        "float32-fma",
+        pytest.param("bfloat16-mma", marks=pytest.mark.slow),
+        "bfloat16-wgmma",
+        "stream",
+    ],
 )
 @seeds(1, 20)
 def test_a_convolution_on_a_candidate(kind, seed, become, monkeypatch):

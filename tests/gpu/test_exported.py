@@ -88,7 +88,7 @@ def test_contractions_at_any_extents(text, sizes, dtype, feature, built):
         check_at(own, text, dtype, export, library)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_program_with_any_names(dynamic, built):
     text = "α[m,p] += relu(sum(int[c,2*p+r-1] * stream[m,c,r]) + NULL[m])  # */ oops"  # noqa: RUF001
     rng, sizes = np.random.default_rng(0), {"m": 24, "p": 30, "c": 9, "r": 3}

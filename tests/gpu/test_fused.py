@@ -16,7 +16,13 @@ from einsmith.targets.gpu.target import GpuTarget
 
 @pytest.mark.parametrize(
     ("dtype", "capability"),
-    [("float64", 90), ("float32", 80), ("float32", 86), ("float16", 75), ("complex128", 90)],
+    [
+        ("float64", 90),
+        ("float32", 80),
+        pytest.param("float32", 86, marks=pytest.mark.slow),
+        ("float16", 75),
+        pytest.param("complex128", 90, marks=pytest.mark.slow),
+    ],
 )
 @seeds(1, 16)
 def test_random_sums(seed, dtype, capability, become, monkeypatch, emulator_if_any):
@@ -53,6 +59,7 @@ def test_an_absent_factor_skips_a_reduction(monkeypatch):
     assert kernel(a=upload(nans), b=upload(nans), c=None).get().tolist() == [0] * 20
 
 
+@pytest.mark.slow
 def test_the_triples():
     sizes = dict(zip("abcijkld", (9, 4, 6, 4, 5, 4, 5, 19), strict=True))
     host, energies = triples_task(np.random.default_rng(0), sizes)

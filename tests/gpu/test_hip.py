@@ -95,7 +95,7 @@ def test_a_tile_that_leaves_in_parts(text, sizes, built, tmp_path):
     assert "STAGED_COLUMNS = 64" in (tmp_path / "f.hip").read_text()
 
 
-@seeds(3, 60)
+@seeds(1, 60)
 def test_a_convolution_on_a_candidate(seed, built):
     rng, (chip, dtype, word) = np.random.default_rng(seed), FORMS[(seed + 3) % len(FORMS)]
     while True:

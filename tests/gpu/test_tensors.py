@@ -30,6 +30,7 @@ def test_tensors(torch, name):
 
 
 @pytest.mark.parametrize("name", ["bool", "uint8"])
+@pytest.mark.slow
 def test_small_integers_are_summed_in_int64(torch, name):
     x = torch.full((2, 300), 200).to(getattr(torch, name)).cuda()
     result = es.einsum("bt->b", x)
@@ -155,6 +156,7 @@ def test_work_waits_for_the_callers_stream(torch, real_gpu):
         assert (result == 64).all()
 
 
+@pytest.mark.slow
 def test_bench(torch, monkeypatch, capsys):
     from einsmith.bench import gpu_worker
 

@@ -48,6 +48,7 @@ def test_an_eager_call_uses_the_winner():
     assert watch.tuned
 
 
+@pytest.mark.slow
 def test_a_fused_program(monkeypatch):
     fuse(monkeypatch, always=True)
     text = "d[i,j] = sum(a[i,k] * b[k,j]) - sum(b[k,j] * a[i,k]) * 2\ne[] = sum(d[i,j] * d[i,j])"
