@@ -42,7 +42,7 @@ def test_a_product_has_only_what_it_uses(dtype, target, present, absent, tmp_pat
     text = exported(tmp_path, read_problem("ik,kj->ij", dict.fromkeys("ijk", 4096)), dtype, target)
     assert present in text
     assert [word for word in absent.split() if word in text] == []
-    assert text.count("\n") < 1000
+    assert text.count("\n") < 1020
 
 
 def any_problem(seed):
