@@ -209,7 +209,7 @@ def test_the_json_of_the_last_release_is_priced_as_it_was(name, tmp_path):
 def test_a_long_search_logs_its_progress(monkeypatch, capsys):
     seconds = itertools.count(step=6)
     monkeypatch.setattr(progress, "monotonic", lambda: next(seconds))
-    monkeypatch.setattr(solving, "_SECONDS_A_LOOK", 1e-4)
+    monkeypatch.setattr(solving, "_PROGRESS_SECONDS", 1e-4)
     es.map("bert")
     assert not capsys.readouterr().err
     es.map("bert", log_progress=True)
