@@ -90,7 +90,7 @@ def test_a_compiled_kernel_is_not_planned_again(problem, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
 @seeds(1, 10)
-def test_the_pad_kernel_copies_any_box(dtype, seed, set_threads):
+def test_the_pad_kernel_copies_any_box(dtype, seed, set_threads, library_kernels):
     rng = np.random.default_rng(seed)
     set_threads(3)
     for _ in range(25):

@@ -33,6 +33,8 @@ _STYLES = {
     "blas": _PlotStyle("BLAS", "#56b4e9", "P"),
     "onnxruntime": _PlotStyle("ONNX Runtime", "#d55e00", "v"),
     "ncnn": _PlotStyle("ncnn", "#cc79a7", "D"),
+    "jax": _PlotStyle("JAX", "#d55e00", "v"),
+    "c": _PlotStyle("plain C", "#777777", "X"),
     "numpy-plain": _PlotStyle("NumPy, plain", "#777777", "X"),
 }
 

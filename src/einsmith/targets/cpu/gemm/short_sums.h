@@ -35,6 +35,9 @@ INLINE void short_sums(const int mr, const int nv, product *job, const strip *ro
             for (int64_t at = -8 * steps; at; at += 8) {
                 multiply_step(mr, nv, a, READ_AS(int64_t, k_offsets + at), b,
                               at * (PARTS * VECTOR_BYTES / 8), sums, true);
+#ifdef __clang__
+                OPAQUE(at); /* Clang would otherwise spill some of the sums. */
+#endif
             }
             if (HAS_SHORT_EPILOGUE && job->to.finishes_in_registers) {
                 finish_in_registers(mr, nv, &job->to, a_rows - job->a_rows,
