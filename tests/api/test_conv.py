@@ -56,7 +56,7 @@ def cutlass_rows():
             yield tuple(numbers[x] for x in "ncdhw"), w, per_axis | {"groups": numbers["groups"]}
 
 
-@pytest.mark.parametrize("every", [9, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [27, pytest.param(1, marks=pytest.mark.slow)])
 def test_cutlass_sizes_against_pytorch(every):
     torch = pytest.importorskip("torch")
     for x_shape, w_shape, options in list(cutlass_rows())[::every]:

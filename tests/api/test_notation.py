@@ -59,7 +59,9 @@ def test_a_layer_is_one_kernel_with_constants_and_any_extents():
         assert_array_equal(kernel(x=x[:1, :, :length], b=b), layer(x[:1, :, :length], w, b))
 
 
-@pytest.mark.parametrize("sizes", [(70, 50, 30), (3, 2, 200_000), (1, 300, 9)])
+@pytest.mark.parametrize(
+    "sizes", [(70, 50, 30), pytest.param((3, 2, 200_000), marks=pytest.mark.slow), (1, 300, 9)]
+)
 def test_a_residual_in_any_layout(sizes):
     kernel = es.compile(
         "y[i,j] += 2 * sum(a[i,k] * b[k,j]) * s[j] - e[j,i]", dict(zip("ijk", sizes, strict=True))

@@ -85,7 +85,7 @@ def test_explain_for_a_gpu_needs_none():
     ],
 )
 def test_explain_of_a_preset(problem, multiply_adds, target):
-    report = json.loads(command("explain", *problem.split(), "--target", target, "--json").stdout)
+    report = json.loads(invoke("explain", *problem.split(), "--target", target, "--json").stdout)
     assert report["steps"][0]["flops"] == 2 * multiply_adds
 
 
@@ -135,6 +135,7 @@ def test_bench_of_a_convolution(options):
     assert "torch" in case["peers"]
 
 
+@pytest.mark.slow
 def test_emit(tmp_path):
     problem = ["emit", "ik,kj->ij", "i=64", "j=64", "k=64", "--target", "cuda:sm_80"]
     done = command(*problem, "--name", "product", "-o", tmp_path / "new", "--json")

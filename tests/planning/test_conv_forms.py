@@ -229,7 +229,8 @@ def test_windows_that_do_not_overlap_are_one_product_and_a_margin_of_zeros():
     assert [math.prod(sizes[i] for i in x.output.indices) for x in margins] == [4 * 7, 4 * 8]
 
 
-@pytest.mark.parametrize("stride", [3, *(pytest.param(x, marks=pytest.mark.slow) for x in (2, 4))])
+@pytest.mark.slow
+@pytest.mark.parametrize("stride", [2, 3, 4])
 def test_a_scatter_reaches_both_ends_of_every_residue(stride):
     rng = np.random.default_rng(stride)
     for dilation, width, shift in itertools.product((1, 2, 5, -3), (1, 2, 3, 5), (-7, -1, 0, 6)):

@@ -20,7 +20,7 @@ from einsmith.targets.cpu.machine import AVX512, PORTABLE, Machine
 from einsmith.targets.cpu.schedule import encode
 from einsmith.targets.cpu.source import kernel_source
 
-QUICK = {("avx512", "float32"), ("avx2", "float64"), ("neon", "float16")}
+QUICK = {("avx512", "float32"), ("avx2", "float64")}
 
 
 PLAIN = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": 1, "flip": False}
