@@ -11,7 +11,7 @@ from einsmith.targets.cpu import target
 
 @pytest.mark.slow
 @pytest.mark.parametrize("text", ["ijk,j->i", "ijk,ij->", "ijk,jlm->il"])
-def test_slices(text, tmp_path, monkeypatch):
+def test_slices(text, tmp_path, monkeypatch, library_kernels):
     monkeypatch.setattr(slicing.Slicer, "_limit", lambda *_: 900)
     sizes = {x: n for x, n in zip("ijklm", (37, 23, 3, 11, 2), strict=True) if x in text}
     export = Export(tmp_path, make_problem(text, sizes))
