@@ -60,6 +60,7 @@ class _Blocks(HostOperands):
     """Plans are for one thread, since the scheduler already runs a task on each core."""
 
     threads, gives_bare_arrays = 1, True
+    finds_aliases = False  # Whether equal chunks share memory depends on the scheduler.
 
     def __init__(self, given: Sequence[Array]) -> None:
         super().__init__(given, ["a chunk"] * len(given))

@@ -109,7 +109,8 @@ def executor_of(
     """Plans and loads. `inputs` has this call's handles, of which two may be the same array."""
     from einsmith.runtime import repeats
 
-    aliases = isinstance(operands, HostOperands) and repeats.possible_aliases(workload, layouts)
+    finds_aliases = isinstance(operands, HostOperands) and operands.finds_aliases
+    aliases = finds_aliases and repeats.possible_aliases(workload, layouts)
     if not aliases:
         return executor_for(plan_for(workload, layouts, target, policy), operands)
 

@@ -45,6 +45,7 @@ class HostOperands(Operands):
 
     threads: int | None = None  # By default a plan may use all that the process has.
     gives_bare_arrays = False  # A scalar or bfloat16 result then stays as a plan holds it.
+    finds_aliases = True  # One array that is given twice may get a plan of its own.
 
     def __init__(self, given: Sequence[Any], names: Sequence[str]) -> None:
         self.given, self.names = given, names
