@@ -387,6 +387,6 @@ def test_dask_is_imported_only_by_the_caller():
 
 
 def test_bits_do_not_depend_on_whether_equal_chunks_share_memory():
-    a = da.from_array(np.random.default_rng(0).random((600, 600)), chunks=(600, 300))
+    a = da.random.default_rng(0).random((600, 600), chunks=(600, 300))
     shared, apart = (es.einsum("ik,jk->ij", a, b).compute() for b in (a, a.map_blocks(np.copy)))
     assert shared.tobytes() == apart.tobytes()
