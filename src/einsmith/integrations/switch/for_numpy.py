@@ -15,8 +15,8 @@ from einsmith.integrations.switch.contractions import (
     text_of,
     with_operands,
 )
-from einsmith.integrations.switch.heap import raise_thresholds
 from einsmith.integrations.switch.hooks import put_before
+from einsmith.runtime.heap import raise_thresholds
 from einsmith.runtime.threads import follow_host
 
 # Copying a shorter operand costs NumPy little, so only one such call in so many is looked at.

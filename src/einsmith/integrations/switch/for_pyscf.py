@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from einsmith.imports import ImportWatcher
-from einsmith.integrations.switch.heap import raise_thresholds
 from einsmith.integrations.switch.hooks import put_before, replace
 from einsmith.integrations.switch.ledger import Estimate, Verdict, count, kind_of
 from einsmith.runtime import openmp
+from einsmith.runtime.heap import raise_thresholds
 from einsmith.runtime.threads import follow_host, get_num_threads
 
 _HINTS = ("_contract", "DEBUG")  # These are for PySCF's own implementation.

@@ -15,16 +15,8 @@ _USUAL_MMAP_BYTES, _USUAL_TRIM_BYTES = 32 << 20, 64 << 20
 _MOST_KEPT_BYTES, _KEPT_SHARE = 1 << 30, 1 / 8
 
 
-def raise_thresholds() -> None:
-    """Frees one large block, which is never touched. The user's own settings of glibc stand."""
-    if os.name == "posix":
-        libc = ctypes.CDLL(None)
-        libc.malloc.restype = ctypes.c_void_p
-        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_USUAL_MMAP_BYTES - (1 << 20)))))
-
-
 def keep_freed_memory(undo: ExitStack) -> None:
-    """This keeps far more, for a training step."""
+    """Keeps far more than `raise_thresholds` does, for a training step."""
     from einsmith.runtime.memory import usable_memory
 
     is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(

@@ -11,17 +11,9 @@ from einsmith.ir.sizes import evaluated
 from einsmith.planning.plan import Plan, Transform
 from einsmith.planning.view import index_strides, origin_of
 from einsmith.runtime.cpu.numpy_executor import array_at
+from einsmith.runtime.heap import raise_thresholds
 
 _WORKING_LINES = 16  # A transform's twiddles and scratch take less than so many lines.
-_MOST_KEPT_BYTES = 30 << 20
-
-
-def _keep_in_heap(size: int) -> None:
-    """Spares each call the page faults of the memory that pocketfft allocates and frees.
-
-    glibc keeps freed memory up to twice the largest block that it has seen, so we show it one.
-    """
-    np.empty(min(size, _MOST_KEPT_BYTES), np.uint8)
 
 
 class FftStep:
@@ -40,7 +32,8 @@ class FftStep:
         self._length = max(plan.sizes[index] for index in transform.along)
         real = np.finfo(output.dtype).dtype
         self._dtype = real if transform.function == "rfft" else np.result_type(real, np.complex64)
-        _keep_in_heap(_WORKING_LINES * self._length * self._dtype.itemsize)
+        # Each call would otherwise fault in the memory that pocketfft allocates and frees.
+        raise_thresholds(_WORKING_LINES * self._length * self._dtype.itemsize)
 
     def run(self, addresses: Mapping[str, int], variables: Mapping[str, int]) -> None:
         source, output = (
